@@ -214,7 +214,7 @@ def start_floors(threads: int) -> tuple[str, Callable[..., Any]]:
     import torch
 
     import hal
-    from hal._bench.floors import Floors
+    from hal.runtime.bench.floors import Floors
 
     torch.set_num_threads(threads)
     floors = Floors(hal.get_backend("cpu"), torch.bfloat16)

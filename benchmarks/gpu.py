@@ -22,9 +22,9 @@ from rich.console import Console
 from rich.table import Table
 
 import hal
-from hal._bench import SUITES, Case, Options
-from hal._bench.attention import _attention_spec, attention_case
-from hal._bench.timing import agree
+from hal.runtime.bench import SUITES, Case, Options
+from hal.runtime.bench.attention import _attention_spec, attention_case
+from hal.runtime.bench.timing import agree
 
 Call = Callable[[], Any]
 OURS = "hal"

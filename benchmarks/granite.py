@@ -18,7 +18,7 @@ from rich.table import Table
 from transformers import AutoModelForCausalLM
 
 import hal
-from hal._bench.floors import Floors
+from hal.runtime.bench.floors import Floors
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 sys.path.insert(0, str(EXAMPLES))

@@ -2,10 +2,9 @@
 
 from importlib.metadata import version as _version
 
-from hal._backend import Backend
-from hal._capabilities import Capabilities, Support
-from hal._discovery import BackendStatus, get_backend, known_capabilities, list_backends
-from hal._errors import (
+from hal.core.batch import Batch, Bucket, HostLengths
+from hal.core.capabilities import Capabilities, Support
+from hal.core.errors import (
     BackendUnavailable,
     CaptureError,
     CollectiveError,
@@ -14,22 +13,23 @@ from hal._errors import (
     InvalidInput,
     Unsupported,
 )
-from hal._quantize import quantize
-from hal.graph.runner import GraphRunner
-from hal.ops.attention import Attention, AttentionSpec
-from hal.ops.batch import Batch, Bucket, HostLengths
-from hal.ops.cache import KVCache
-from hal.ops.deltanet import DeltaNet, DeltaNetSpec, DeltaNetState
-from hal.ops.experts import ActivationSpec, Experts, ExpertsSpec
-from hal.ops.linear import Linear, LinearSpec
-from hal.ops.moe import MoE, MoESpec, SharedExpertSpec
-from hal.ops.norm import Norm, NormSpec
-from hal.ops.op import Op
-from hal.ops.qkv import QKV, QKNormSpec, QKVSpec
-from hal.ops.quant import QuantSpec
-from hal.ops.rope import LinearScaling, Llama3Scaling, RopeSpec, YarnScaling
-from hal.ops.router import Router, RouterSpec
-from hal.ops.spec import Spec
+from hal.core.op import Op
+from hal.core.spec import Spec
+from hal.formats.quant import QuantSpec
+from hal.ops.attention.cache import KVCache
+from hal.ops.attention.spec import Attention, AttentionSpec
+from hal.ops.deltanet.spec import DeltaNet, DeltaNetSpec, DeltaNetState
+from hal.ops.experts.spec import ActivationSpec, Experts, ExpertsSpec
+from hal.ops.linear.spec import Linear, LinearSpec
+from hal.ops.moe.spec import MoE, MoESpec, SharedExpertSpec
+from hal.ops.norm.spec import Norm, NormSpec
+from hal.ops.qkv.rope import LinearScaling, Llama3Scaling, RopeSpec, YarnScaling
+from hal.ops.qkv.spec import QKV, QKNormSpec, QKVSpec
+from hal.ops.quantize import quantize
+from hal.ops.router.spec import Router, RouterSpec
+from hal.runtime.backend import Backend
+from hal.runtime.discovery import BackendStatus, get_backend, known_capabilities, list_backends
+from hal.runtime.graph_runner import GraphRunner
 
 __version__ = _version("hal-ops")
 

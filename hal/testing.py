@@ -3,8 +3,8 @@
 This is a quick look at a kernel. `hal conform` is the proof.
 """
 
-from hal._samples.calls import run_sample
-from hal._samples.compare import compare_samples
-from hal._samples.weights import sample_weights
+from hal.runtime.samples.calls import run_sample
+from hal.runtime.samples.compare import compare_samples
+from hal.runtime.samples.weights import sample_weights
 
 __all__ = ["compare_samples", "run_sample", "sample_weights"]

@@ -1,20 +1,20 @@
 """What a backend is written with. docs/backends.md is the guide."""
 
-from hal._capabilities import Target
-from hal._limits import ANY, Claims, Limit, all_options, one_of
-from hal._plugin import Plugin, Replay
-from hal.graph.state import Extent, is_capturing, launch
-from hal.graph.tape import Step, Tape
-from hal.ops.attention import AttentionKernel
-from hal.ops.deltanet import DeltaNetKernel
-from hal.ops.experts import ExpertsKernel
-from hal.ops.kernel import Kernel, Offer
-from hal.ops.linear import LinearKernel
-from hal.ops.moe import MoEKernel, Reduced
-from hal.ops.norm import NormKernel
-from hal.ops.qkv import QKVKernel
-from hal.ops.router import RouterKernel
-from hal.parallel.exchange import AllToAllExchange, Exchange
+from hal.core.capabilities import Target
+from hal.core.graph.state import Extent, is_capturing, launch
+from hal.core.graph.tape import Step, Tape
+from hal.core.kernel import Kernel, Offer
+from hal.core.limits import ANY, Claims, Limit, all_options, one_of
+from hal.ops.attention.spec import AttentionKernel
+from hal.ops.deltanet.spec import DeltaNetKernel
+from hal.ops.experts.spec import ExpertsKernel
+from hal.ops.linear.spec import LinearKernel
+from hal.ops.moe.exchange import AllToAllExchange, Exchange
+from hal.ops.moe.spec import MoEKernel, Reduced
+from hal.ops.norm.spec import NormKernel
+from hal.ops.qkv.spec import QKVKernel
+from hal.ops.router.spec import RouterKernel
+from hal.runtime.plugin import Plugin, Replay
 
 __all__ = [
     "ANY",

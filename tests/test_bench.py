@@ -8,9 +8,9 @@ import torch
 from typer.testing import CliRunner
 
 import hal
-from hal import _bench
-from hal._bench import feed_forward, floors, timing
 from hal.cli import app
+from hal.runtime import bench as _bench
+from hal.runtime.bench import feed_forward, floors, timing
 
 QUICK = ["bench", "--backend", "cpu", "--model", "tiny", "--seconds", "0"]
 

@@ -47,7 +47,7 @@ def bench(
     """Time each op beside plain torch and the device's floors. Exits 1 if an op and its baseline disagree."""
     import torch
 
-    from hal import _bench
+    from hal.runtime import bench as _bench
 
     options = _bench.Options(
         model=model.value,

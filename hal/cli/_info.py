@@ -9,8 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 import hal
-from hal.ops.registry import OP_TYPES
-from hal.portable._offers import fallback_offers
+from hal.ops.registry import definitions
 from hal.vendor import Claims, all_options
 
 
@@ -78,7 +77,7 @@ def _show(console: Console, capabilities: hal.Capabilities, *, is_default: bool)
     ]
     console.print("  " + "; ".join(filter(None, facts)))
     table = Table("op", "kernel", "graph", "limits", box=None, padding=(0, 0, 0, 2))
-    for op in OP_TYPES:
+    for op in definitions():
         native = [claims for claims in capabilities.kernels if claims.op == op and claims.native]
         for claims in native:
             table.add_row(op, Text(claims.name), claims.graph, Text(_limits(claims)))
@@ -91,8 +90,7 @@ def _show(console: Console, capabilities: hal.Capabilities, *, is_default: bool)
 
 def _limits(claims: Claims) -> str:
     """Only where the kernel takes less than the whole op."""
-    spec_type = next(offer.kernel.spec_type for offer in fallback_offers() if offer.claims.op == claims.op)
-    everything = all_options(spec_type)
+    everything = all_options(definitions()[claims.op].spec_type)
     terms = [f"{trait}: {limit}" for trait, limit in claims.limits.items() if limit != everything.get(trait)]
     if absent := [trait for trait in everything if trait not in claims.limits]:
         terms.append(f"default only: {', '.join(absent)}")

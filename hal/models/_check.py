@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from hal._backend import Backend
-from hal._capabilities import Capabilities, Support
-from hal._discovery import get_backend
-from hal._errors import InvalidInput
-from hal._types import dtype_name
+from hal.core.capabilities import Capabilities, Support
+from hal.core.errors import InvalidInput
+from hal.core.spec import Spec
+from hal.core.types import dtype_name
 from hal.models._config import Config
 from hal.models._report import CheckReport, OpCheck
 from hal.models._shard import Shard
 from hal.models._specs import ModelSource, ModelSpecs, Options, UnknownFamily, derive, load_config, parse_options
-from hal.ops.spec import Spec
+from hal.runtime.backend import Backend
+from hal.runtime.discovery import get_backend
 
 _Ops = dict[tuple[str, Spec[Any]], list[int]]  # by role and spec, the layers that have it
 _MOST_HINTS = 3

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from hal._errors import InvalidInput
+from hal.core.errors import InvalidInput
 from hal.models._families import FAMILIES, MULTIMODAL, Family
 from hal.models._files import brief, explain
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from hal._capabilities import Capabilities
-from hal._errors import InvalidInput
-from hal.portable._offers import fallback_offers
+from hal.core.capabilities import Capabilities
+from hal.core.errors import InvalidInput
+from hal.ops.registry import definitions
 
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 64
@@ -91,7 +91,7 @@ def read_capabilities(path: str | os.PathLike[str]) -> Capabilities:
         capabilities = Capabilities.model_validate(document)
     except ValidationError as error:
         raise InvalidInput(f"{path} is not a valid capability document: {explain(error)}; {remedy}") from None
-    spec_types = {offer.claims.op: offer.kernel.spec_type for offer in fallback_offers()}
+    spec_types = {name: definition.spec_type for name, definition in definitions().items()}
     for claims in capabilities.kernels:
         spec_type = spec_types.get(claims.op)
         # Ignoring a limit could turn a no into a yes.

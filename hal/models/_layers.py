@@ -8,21 +8,21 @@ from typing import Any
 
 import torch
 
-from hal._errors import InvalidInput
+from hal.core.errors import InvalidInput
+from hal.core.spec import Spec
+from hal.formats.quant import QuantSpec
 from hal.models._config import Config
 from hal.models._files import brief
 from hal.models._rope import rope_gaps, rope_spec
 from hal.models._shard import Shard
-from hal.ops.attention import AttentionSpec
-from hal.ops.deltanet import DeltaNetSpec
-from hal.ops.experts import ExpertsSpec
-from hal.ops.linear import LinearSpec
-from hal.ops.moe import MoESpec
-from hal.ops.norm import NormSpec
-from hal.ops.qkv import QKVSpec
-from hal.ops.quant import QuantSpec
-from hal.ops.router import RouterSpec
-from hal.ops.spec import Spec
+from hal.ops.attention.spec import AttentionSpec
+from hal.ops.deltanet.spec import DeltaNetSpec
+from hal.ops.experts.spec import ExpertsSpec
+from hal.ops.linear.spec import LinearSpec
+from hal.ops.moe.spec import MoESpec
+from hal.ops.norm.spec import NormSpec
+from hal.ops.qkv.spec import QKVSpec
+from hal.ops.router.spec import RouterSpec
 
 Specs = dict[str, Spec[Any]]
 

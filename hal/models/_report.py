@@ -7,8 +7,8 @@ from typing import Literal
 
 from pydantic import Field, JsonValue
 
-from hal._capabilities import Support, Target
-from hal._types import Model
+from hal.core.capabilities import Support, Target
+from hal.core.types import Model
 
 
 class OpCheck(Model):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from hal._errors import InvalidInput
+from hal.core.errors import InvalidInput
 from hal.models._config import Config
 from hal.models._files import brief
-from hal.ops.rope import LinearScaling, Llama3Scaling, RopeSpec, YarnScaling
+from hal.ops.qkv.rope import LinearScaling, Llama3Scaling, RopeSpec, YarnScaling
 
 _UNSCALED = ("default", "mrope")
 _SCALED = ("linear", "yarn", "llama3")

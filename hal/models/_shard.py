@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pydantic import NonNegativeInt, model_validator
 
-from hal._errors import InvalidInput
-from hal._types import Count, Model
+from hal.core.errors import InvalidInput
+from hal.core.types import Count, Model
 
 
 class Shard(Model):

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
-from hal._errors import InvalidInput, Unsupported
-from hal._types import Count, DType, Model
+from hal.core.errors import InvalidInput, Unsupported
+from hal.core.types import Count, DType, Model
+from hal.formats.quant import QuantSpec
 from hal.models._config import Config, model_type_of, parse_config
 from hal.models._families import FAMILIES
 from hal.models._files import brief, explain, read_config
@@ -20,7 +21,6 @@ from hal.models._layers import LayerBuilder, Specs, feed_forward_kinds, mixer_ki
 from hal.models._rope import longest_context
 from hal.models._shard import Shard
 from hal.models._stored_quant import NotCovered, stored_schemes
-from hal.ops.quant import QuantSpec
 
 ModelSource = str | os.PathLike[str] | Mapping[str, Any]
 

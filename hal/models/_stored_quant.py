@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
-from hal._errors import InvalidInput
+from hal.core.errors import InvalidInput
 from hal.models._config import Fields
 from hal.models._files import brief, explain
 

@@ -1,1 +1,1 @@
-"""One module per op: its spec, its contract and its argument checks. The public names are in `hal` and `hal.vendor`."""
+"""One folder for each op. `registry` lists them."""

@@ -1,24 +1,72 @@
-"""Every op by name."""
+"""The only list of ops. Another package adds one through a `hal.ops` entry point that names its `OpDefinition`."""
 
+import warnings
 from typing import Any
 
-from hal.ops.attention import Attention
-from hal.ops.deltanet import DeltaNet
-from hal.ops.experts import Experts
-from hal.ops.linear import Linear
-from hal.ops.moe import MoE
-from hal.ops.norm import Norm
-from hal.ops.op import Op
-from hal.ops.qkv import QKV
-from hal.ops.router import Router
+from stevedore.named import NamedExtensionManager
 
-OP_TYPES: dict[str, type[Op[Any, Any]]] = {
-    "router": Router,
-    "experts": Experts,
-    "moe": MoE,
-    "linear": Linear,
-    "norm": Norm,
-    "attention": Attention,
-    "qkv": QKV,
-    "deltanet": DeltaNet,
-}
+from hal.core.errors import InvalidInput
+from hal.core.limits import one_of
+from hal.core.spec import Spec
+from hal.ops.attention.portable import PortableAttention
+from hal.ops.attention.spec import Attention
+from hal.ops.definition import OpDefinition, portable_offer
+from hal.ops.deltanet.portable import PortableDeltaNet
+from hal.ops.deltanet.spec import DeltaNet
+from hal.ops.experts.portable import PortableExperts
+from hal.ops.experts.spec import Experts
+from hal.ops.linear.portable import PortableLinear
+from hal.ops.linear.spec import Linear
+from hal.ops.moe.portable import ComposedMoE
+from hal.ops.moe.spec import MoE
+from hal.ops.norm.portable import PortableNorm
+from hal.ops.norm.spec import Norm
+from hal.ops.qkv.portable import ComposedQKV, PortableQKV
+from hal.ops.qkv.spec import QKV
+from hal.ops.router.portable import PortableRouter
+from hal.ops.router.spec import Router
+
+GROUP = "hal.ops"
+
+_BUILT_IN = (
+    OpDefinition(Router, (portable_offer(PortableRouter),)),
+    OpDefinition(Experts, (portable_offer(PortableExperts),)),
+    OpDefinition(MoE, (portable_offer(ComposedMoE),)),
+    OpDefinition(Linear, (portable_offer(PortableLinear),)),
+    OpDefinition(Norm, (portable_offer(PortableNorm),)),
+    OpDefinition(Attention, (portable_offer(PortableAttention),)),
+    OpDefinition(
+        QKV,
+        (portable_offer(ComposedQKV), portable_offer(PortableQKV, projected=one_of(True), output_gate=one_of(False))),
+    ),
+    OpDefinition(DeltaNet, (portable_offer(PortableDeltaNet),)),
+)
+
+
+def definitions() -> dict[str, OpDefinition]:
+    """Every op by name. An entry point that is at fault gives a warning and is passed over."""
+    found = {definition.name: definition for definition in _BUILT_IN}
+    for entry in sorted(NamedExtensionManager(GROUP, names=[]).list_entry_points(), key=lambda entry: entry.value):
+        try:
+            definition = entry.load()
+            if not isinstance(definition, OpDefinition):
+                raise TypeError(f"it is {type(definition).__name__}; expected an OpDefinition")
+            if found.setdefault(definition.name, definition) is not definition:
+                raise ValueError(f"another op is named {definition.name!r}")
+        except Exception as error:
+            warnings.warn(f"op {entry.value} is ignored: {error!r}; repair or uninstall its package", stacklevel=2)
+    return found
+
+
+def definition_of(spec: Spec[Any]) -> OpDefinition:
+    """The op that `spec` describes."""
+    if not isinstance(spec, Spec):
+        raise InvalidInput(f"spec is {type(spec).__name__}; expected a spec, such as hal.ExpertsSpec")
+    known = definitions()
+    for definition in known.values():
+        if isinstance(spec, definition.spec_type) and spec.op == definition.name:
+            return definition
+    raise InvalidInput(
+        f"{type(spec).__name__} is the spec of no op that hal knows ({', '.join(known)}); "
+        f"a package adds an op through a {GROUP!r} entry point"
+    )

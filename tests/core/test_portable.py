@@ -63,7 +63,7 @@ def test_long_sequences_cross_the_tiles():
 
 
 def test_experts_cut_into_chunks_give_the_same_result(monkeypatch):
-    monkeypatch.setattr("hal.portable._experts.CHUNK_ELEMENTS", 600)
+    monkeypatch.setattr("hal.ops.experts.portable.CHUNK_ELEMENTS", 600)
     spec = hal.ExpertsSpec(6, 2, 19, 13, "float32", capture=True)
     got, expected = (run_sample(backend.build(spec, **sample_weights(spec)), 50) for backend in (PORTABLE, REFERENCE))
     assert compare_samples(spec, got, expected) is None

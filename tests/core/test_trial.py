@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import hal
-from hal._trial import verdicts
-from hal._trial.plan import plan
+from hal.runtime.trial import verdicts
+from hal.runtime.trial.plan import plan
 
 pytestmark = pytest.mark.slow
 

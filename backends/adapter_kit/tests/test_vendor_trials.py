@@ -8,7 +8,7 @@ import pytest
 from vendor_cases import CHIPS, assert_right, build, native_cases, specs, specs_for
 
 import hal
-from hal._trial import child, worker
+from hal.runtime.trial import child, worker
 from hal.testing import compare_samples, run_sample
 
 PORTABLE = "portable"
@@ -157,7 +157,7 @@ def test_the_trial_reaches_every_function_that_the_adapter_calls(emulated, trial
 
 def _judge(backend, claims, spec):
     offer = backend._offers[claims.op, claims.name]
-    return hal._trial.judge(backend.capabilities, offer, spec._settled(backend.capabilities), run=True)
+    return hal.runtime.trial.judge(backend.capabilities, offer, spec._settled(backend.capabilities), run=True)
 
 
 @pytest.mark.parametrize(

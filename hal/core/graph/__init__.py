@@ -1,0 +1,1 @@
+"""Graph mode: capture state, the guarded recorder and `torch.compile` support."""

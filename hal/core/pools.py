@@ -1,0 +1,81 @@
+"""Writes and copies that the KV cache and the delta net's state pool share."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from hal.core.checks import INTEGERS, check
+from hal.core.errors import InvalidInput
+from hal.core.graph.state import can_read
+
+Indices = Sequence[int] | Tensor
+_LISTED_FASTER = 256  # up to here, Python finds the extremes of indices sooner than a torch op starts
+
+
+class FixedTensors:
+    """Tensors are checked when the object is made and then reach native code, so they cannot be swapped."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if isinstance(held := self.__dict__.get(name), Tensor) and held is not value:
+            raise AttributeError(f"{name} cannot be replaced; write into it, or make another {type(self).__name__}")
+        super().__setattr__(name, value)
+
+
+def put_rows(pool: Tensor, index: Sequence[Tensor], rows: Tensor, valid: Tensor) -> None:
+    """`pool[index] = rows` for the valid rows only, with fixed shapes and no sync.
+
+    An invalid row repeats a valid row's write, or, if there is none, writes the pool's first entry back.
+    """
+    first = valid.int().argmax(0, keepdim=True)
+    source = torch.where(valid, torch.arange(valid.shape[0], device=valid.device), first)
+    any_valid = valid[first]
+    targets = tuple(torch.where(any_valid, axis[source], 0) for axis in index)
+    pool[targets] = torch.where(any_valid.view([1] * rows.dim()), rows[source], pool[(0,) * len(index)])
+
+
+def check_indices(
+    name: str, values: Indices, count: int, device: torch.device, *, skip_negative: bool = False
+) -> Tensor:
+    """Indices as a tensor. Their range is checked wherever that takes no sync."""
+    tensor = values
+    if not isinstance(tensor, Tensor):
+        try:
+            tensor = torch.tensor(values) if len(values) else torch.zeros(0, dtype=torch.int64)
+        except (TypeError, ValueError, RuntimeError):
+            raise InvalidInput(f"{name} is {values!r}; expected a list or tensor of integers") from None
+    tensor = check(name, tensor, (None,), INTEGERS, device if tensor is values else tensor.device)
+    if can_read(tensor) and (length := tensor.shape[0]):
+        few = tensor.tolist() if length <= _LISTED_FASTER else [extreme.item() for extreme in tensor.aminmax()]
+        low, high = min(few), max(few)
+        if high >= count or (low < 0 and not skip_negative):
+            raise InvalidInput(
+                f"{name} holds {high if high >= count else low}, which is out of range; expected 0 to {count - 1}"
+            )
+    return tensor if tensor is values and tensor.dtype is torch.int64 else tensor.to(device, torch.int64)
+
+
+def copy_entries(pools: Iterable[Tensor], source: Indices, destination: Indices) -> None:
+    """Copy along the first axis, reading every source before any write."""
+    pools = list(pools)
+    count, device = len(pools[0]), pools[0].device
+    sources, destinations = (
+        check_indices("source", source, count, device),
+        check_indices("destination", destination, count, device),
+    )
+    if len(sources) != len(destinations):
+        raise InvalidInput(f"destination has {len(destinations)} entries; expected {len(sources)}, as source has")
+    for pool in pools:
+        pool[destinations] = pool[sources]
+
+
+def check_no_overlap(name: str, pool: Tensor) -> None:
+    """Refuse a pool in which two elements share memory, as after `expand`."""
+    span = 1
+    for stride, length in sorted(zip(pool.stride(), pool.shape, strict=True)):
+        if length > 1:
+            if stride < span:
+                raise InvalidInput(
+                    f"{name} has strides {pool.stride()}, so its elements overlap; expected writable memory"
+                )
+            span += stride * (length - 1)

@@ -1,0 +1,174 @@
+"""Paged attention for prefill, decode and mixed batches."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar, get_args
+
+from pydantic import model_validator
+from torch import Tensor
+
+from hal.core.batch import Batch, check_batch
+from hal.core.checks import check
+from hal.core.errors import InvalidInput
+from hal.core.graph.compiling import find, is_tracing, trace
+from hal.core.kernel import Kernel
+from hal.core.op import KernelT, Op
+from hal.core.spec import DTYPE, FLAG, Option, Options, Spec, SpecT, Weight
+from hal.core.types import Count, DType, Positive, Scalar, dtype_name
+from hal.ops.attention.cache import CacheLayout, KVCache, allocate, store
+
+if TYPE_CHECKING:
+    from hal.core.capabilities import Capabilities
+
+CACHE_SIZES = ("num_heads", "num_kv_heads", "heads_per_kv_head", "head_dim", "block_size", "max_tokens")
+CACHE_OPTIONS = {"dtype": DTYPE, "cache_layout": Option("token_major", get_args(CacheLayout))}
+
+
+class AttentionSpec(Spec["Attention"]):
+    """softmax(scale * q @ k.T) @ v over each sequence's cached keys, the new ones included.
+
+    The causal mask aligns the last query with the last key. `window` counts the visible keys, the query's own
+    included. `softcap` turns a scaled score s into softcap * tanh(s / softcap). A sink is one more score per head,
+    with no value. Consecutive query heads share a KV head. Unused cache slots may hold NaN.
+    """
+
+    op = "attention"
+    sizes = CACHE_SIZES
+    options: ClassVar[Options] = {
+        **CACHE_OPTIONS,
+        "causal": Option(True, (True, False)),
+        "window": Option(None),
+        "softcap": Option(None),
+        "has_sinks": FLAG,
+    }
+
+    num_heads: Count
+    num_kv_heads: Count
+    head_dim: Count
+    dtype: DType
+    block_size: Count | None = None
+    scale: Positive | None = None
+    """None is head_dim ** -0.5. A built op's spec has this, the block size and the layout filled in."""
+    causal: bool = True
+    window: Count | None = None
+    softcap: Positive | None = None
+    has_sinks: bool = False
+    cache_layout: CacheLayout | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> AttentionSpec:
+        if self.num_heads % self.num_kv_heads:
+            raise ValueError(f"num_heads is {self.num_heads}; expected a multiple of num_kv_heads, {self.num_kv_heads}")
+        if self.window and not self.causal:
+            raise ValueError("window counts keys back from the query's own, so it needs causal=True")
+        return self
+
+    def traits(self) -> dict[str, Scalar]:
+        return self._cache_traits() | self._fields("causal", "window", "softcap", "has_sinks")
+
+    def tensors(self) -> dict[str, Weight]:
+        return {"sinks": Weight((self.num_heads,))} if self.has_sinks else {}
+
+    def _cache_traits(self) -> dict[str, Scalar]:
+        traits = self._fields("num_heads", "num_kv_heads", "head_dim", "block_size", "cache_layout")
+        return traits | {"dtype": dtype_name(self.dtype), "heads_per_kv_head": self.num_heads // self.num_kv_heads}
+
+    def _settled(self, capabilities: Capabilities) -> AttentionSpec:
+        return self.replace(
+            block_size=self.block_size or capabilities.target.block_size,
+            cache_layout=self.cache_layout or capabilities.target.cache_layout,
+            scale=self.scale or self.head_dim**-0.5,
+        )
+
+
+class AttentionKernel(Kernel[AttentionSpec]):
+    spec_type = AttentionSpec
+
+    def __call__(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+        """[T, heads, D] in and out. Padding rows of the result may hold anything."""
+        raise NotImplementedError
+
+    def store(self, k: Tensor, v: Tensor, cache: KVCache, slots: Tensor) -> None:
+        """`cache.write` for the caches that this op makes or wraps. `slots` is int64; skip a negative one."""
+        store(k, v, cache, slots)
+
+
+class CacheOp(Op[SpecT, KernelT]):
+    """An op that is called with a cache and a batch."""
+
+    def __init__(self, kernel: KernelT, *args: Any) -> None:
+        super().__init__(kernel, *args)
+        attention: Any = getattr(self.spec, "attention", self.spec)
+        claims = kernel.backend._offers[self.spec.op, self.support.kernel or ""].claims
+        limit = claims.limits.get("cache_layout")
+        self._layouts = frozenset(limit.one_of or () if limit else ["token_major"])
+        self._needs_host = claims.host_lengths
+        size = attention.head_dim
+        self._cache_form = (self.device, attention.dtype, attention.block_size, attention.num_kv_heads, size, size)
+
+    def _check_cache(self, cache: Any) -> None:
+        if not isinstance(cache, KVCache):
+            raise InvalidInput(f"cache is {type(cache).__name__}; expected a hal.KVCache")
+        if cache._form != self._cache_form:
+            names = ("device", "dtype", "block_size", "num_kv_heads", "head_dim", "value head_dim")
+            pairs = zip(names, cache._form, self._cache_form, strict=True)
+            raise InvalidInput(
+                "; ".join(f"cache has {n} {got}; expected {want}" for n, got, want in pairs if got != want)
+            )
+        if self._layouts.isdisjoint(cache.layouts):
+            raise InvalidInput(
+                f"cache has layout {cache.layouts[0]}, which kernel {self.support.kernel} does not take; "
+                f"build it with cache_layout={cache.layouts[0]!r} in the attention spec"
+            )
+
+    def _check_step(self, cache: KVCache, batch: Batch) -> None:
+        self._check_cache(cache)
+        check_batch(batch, self.device)
+        if batch.block_size != cache.block_size:
+            found = f"block_size {batch.block_size}" if batch.block_size else "no block_tables"
+            raise InvalidInput(f"batch has {found}; expected the cache's block_size, {cache.block_size}")
+        batch._check_below("block", cache.num_blocks)
+        if self._needs_host and batch.host is None:
+            raise InvalidInput(
+                f"kernel {self.support.kernel} reads lengths on the host; give Batch.from_tensors `host`"
+            )
+        self._admit(batch.num_tokens, batch)
+
+
+class Attention(CacheOp[AttentionSpec, AttentionKernel]):
+    def __call__(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+        """[T, heads, D] in and out. The new tokens' keys and values must be in the cache already."""
+        if is_tracing():
+            return trace(self._handle, [q, batch._handle, cache._handle, *cache._traced], q.shape, q.dtype)
+        spec = self.spec
+        self._check_step(cache, batch)
+        q = check("q", q, (batch.num_tokens, spec.num_heads, spec.head_dim), (spec.dtype,), self.device)
+        return self._kernel(q, cache, batch) if batch.num_tokens and batch.num_sequences else q.new_zeros(q.shape)
+
+    def new_cache(self, num_blocks: int) -> KVCache:
+        """A zeroed cache in the spec's layout."""
+        cache = allocate(
+            self.spec.cache_layout or "token_major", self._cache_shape(num_blocks), self.spec.dtype, self.device
+        )
+        return self.wrap_cache(cache.k, cache.v)
+
+    def wrap_cache(self, k: Tensor, v: Tensor) -> KVCache:
+        """A cache over an engine's memory, given as [blocks, block_size, kv_heads, D] views with any strides."""
+        cache = KVCache(k, v)
+        self._check_cache(cache)
+        cache._store = self._kernel.store
+        return cache
+
+    def cache_bytes(self, num_blocks: int) -> int:
+        """The size that `new_cache` would allocate."""
+        blocks, block_size, heads, head_dim = self._cache_shape(num_blocks)
+        return 2 * blocks * block_size * heads * head_dim * self.spec.dtype.itemsize
+
+    def _cache_shape(self, num_blocks: int) -> tuple[int, int, int, int]:
+        if not isinstance(num_blocks, int) or num_blocks < 1:
+            raise InvalidInput(f"num_blocks is {num_blocks!r}; expected a positive integer")
+        return num_blocks, self.spec.block_size or 0, self.spec.num_kv_heads, self.spec.head_dim
+
+    def _untraced(self, inputs: list[Any], pool: Any) -> Any:
+        q, batch, cache, k, v = inputs
+        return self(q, find(cache)._over(k, v), find(batch))

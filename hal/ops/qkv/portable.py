@@ -1,0 +1,78 @@
+import torch
+from torch import Tensor
+
+from hal.core.batch import Batch
+from hal.ops.attention.cache import KVCache
+from hal.ops.portable_math import rms_norm
+from hal.ops.qkv.spec import QKVKernel
+
+
+class PortableQKV(QKVKernel):
+    """QK-norm, RoPE and the store, for `projected` specs. `norm`, `rotate` and `store` can each be overridden."""
+
+    def prepare(self) -> None:
+        spec, head_dim = self.spec, self.spec.attention.head_dim
+        if spec.qk_norm:
+            self.norm_weights = [self.tensors[name] + spec.qk_norm.offset for name in ("q_norm", "k_norm")]
+        if spec.rope:
+            self._frequencies = spec.rope.frequencies(head_dim).to(self.device)
+            self._axes = torch.tensor(spec.rope.axes(head_dim), device=self.device)
+
+    def __call__(self, x: Tensor, cache: KVCache, batch: Batch) -> Tensor:
+        spec = self.spec
+        q, k, v = (part.unflatten(1, (-1, spec.attention.head_dim)) for part in x.split(spec.widths, 1))
+        if spec.qk_norm:
+            q, k = (
+                self.norm(part.reshape(len(x), -1, len(weight)), weight, spec.qk_norm.eps).reshape(part.shape)
+                for part, weight in zip((q, k), self.norm_weights, strict=True)
+            )
+        if spec.rope:
+            q, k = self.rotate(q, k, batch.positions)
+        self.store(k.to(x.dtype), v, cache, batch.slots)
+        return q.to(x.dtype, copy=not (spec.qk_norm or spec.rope)).contiguous()
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """RMSNorm of [T, n, size] by a float32 weight that includes the offset. The result has any float dtype."""
+        return rms_norm(x, weight, eps)
+
+    def cos_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Float32 [T, rotary_dim / 2] each, with scaling and M-RoPE sections applied."""
+        assert self.spec.rope
+        angles = (positions[:, None] if positions.dim() == 1 else positions[self._axes].T) * self._frequencies
+        return angles.cos() * self.spec.rope.amplitude, angles.sin() * self.spec.rope.amplitude
+
+    def rotate(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """[T, heads, D] each, in and out, of any float dtype."""
+        assert self.spec.rope
+        cos, sin = (table[:, None] for table in self.cos_sin(positions))
+        size = 2 * cos.shape[-1]
+        shape, axis = ((2, -1), -2) if self.spec.rope.pairing == "half" else ((-1, 2), -1)
+
+        def turn(x: Tensor) -> Tensor:
+            first, second = x[..., :size].float().unflatten(-1, shape).unbind(axis)
+            turned = torch.stack([first * cos - second * sin, second * cos + first * sin], axis).flatten(-2)
+            return turned if size == x.shape[-1] else torch.cat([turned, x[..., size:].float()], -1)
+
+        return turn(q), turn(k)
+
+    def store(self, k: Tensor, v: Tensor, cache: KVCache, slots: Tensor) -> None:
+        cache.write(k, v, slots)
+
+
+class ComposedQKV(QKVKernel):
+    composed = True
+
+    def prepare(self) -> None:
+        self._projection = None if self.spec.projected else self._build_part("projection")
+        self._rest = self._build_part("rope_store")
+        self._width = sum(self.spec.widths[:3])
+
+    def __call__(self, x: Tensor, cache: KVCache, batch: Batch) -> Tensor | tuple[Tensor, Tensor]:
+        projected = self._projection(x) if self._projection else x
+        if not self.spec.output_gate:
+            return self._rest(projected, cache, batch)
+        q = self._rest(projected[:, : self._width], cache, batch)
+        return q, projected[:, self._width :].unflatten(1, q.shape[1:]).clone(memory_format=torch.contiguous_format)
+
+    def weights(self) -> dict[str, Tensor]:
+        return self._projection.weights() if self._projection else {}

@@ -1,0 +1,194 @@
+"""The front end of attention as one op: projection, QK-norm, RoPE and the KV store."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import torch
+from pydantic import NonNegativeFloat, model_validator
+from torch import Tensor
+
+from hal.core.batch import Batch
+from hal.core.checks import check
+from hal.core.errors import InvalidInput
+from hal.core.graph.compiling import find, is_tracing, trace
+from hal.core.kernel import Kernel
+from hal.core.spec import FLAG, Option, Options, Spec, Weight
+from hal.core.types import Count, Model, Scalar
+from hal.formats.quant import QUANT_OPTIONS, QuantSpec, implied_quant, quant_traits
+from hal.ops.attention.cache import KVCache
+from hal.ops.attention.spec import CACHE_OPTIONS, CACHE_SIZES, AttentionSpec, CacheOp
+from hal.ops.linear.spec import LinearSpec
+from hal.ops.qkv.rope import RopeSpec
+
+if TYPE_CHECKING:
+    from hal.core.capabilities import Capabilities
+
+
+class QKNormSpec(Model):
+    """RMSNorm of q and k before RoPE, with weights applied as offset + weight. Also given by its kind."""
+
+    kind: Literal["per_head", "across_heads"] = "per_head"
+    eps: NonNegativeFloat = 1e-6
+    offset: float = 0.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"kind": value} if isinstance(value, str) else value
+
+
+class QKVSpec(Spec["QKV"]):
+    """Project x, norm and rotate q and k, store k and v at `batch.slots`, and return q.
+
+    The weight's rows are q, k, v and then, with `output_gate`, a gate as wide as q, which is returned beside q as it
+    was projected. With `projected`, x is the projection's result and `build` takes no weight.
+    """
+
+    op = "qkv"
+    sizes = (*CACHE_SIZES, "hidden_size", "rotary_dim", "max_position", "sections", "last_sections_equal")
+    options: ClassVar[Options] = {
+        **CACHE_OPTIONS,
+        "projected": FLAG,
+        "output_gate": FLAG,
+        "has_bias": FLAG,
+        **QUANT_OPTIONS,
+        "qk_norm": Option(None, (None, "per_head", "across_heads")),
+        "qk_norm_offset": Option(0.0),
+        "rope": Option(None, (None, "half", "adjacent")),
+        "partial_rotary": FLAG,
+        "rope_scaling": Option(None, (None, "linear", "yarn", "llama3")),
+        "mrope": Option(None, (None, "blocks", "interleaved")),
+    }
+
+    attention: AttentionSpec
+    hidden_size: Count
+    rope: RopeSpec | None = None
+    qk_norm: QKNormSpec | None = None
+    has_bias: bool = False
+    quant: QuantSpec | None = None
+    projected: bool = False
+    output_gate: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> QKVSpec:
+        if self.projected and (self.has_bias or self.quant):
+            raise ValueError("projected is True, so there is no projection to have a bias or be quantised")
+        if self.rope:
+            head_dim = self.attention.head_dim
+            rotary_dim = self.rope.rotary_dim or head_dim
+            if rotary_dim % 2 or rotary_dim > head_dim:
+                raise ValueError(f"rotary_dim is {rotary_dim}; expected an even number up to head_dim, {head_dim}")
+            if self.rope.sections and sum(self.rope.sections) != rotary_dim // 2:
+                raise ValueError(
+                    f"sections are {self.rope.sections}; expected a sum of rotary_dim / 2, {rotary_dim // 2}"
+                )
+        return self
+
+    @property
+    def widths(self) -> list[int]:
+        """The widths of q, k, v and any gate in the projection."""
+        q, kv = (heads * self.attention.head_dim for heads in (self.attention.num_heads, self.attention.num_kv_heads))
+        return [q, kv, kv, q] if self.output_gate else [q, kv, kv]
+
+    def traits(self) -> dict[str, Scalar]:
+        traits = self.attention._cache_traits() | self._fields("hidden_size", "projected", "output_gate", "has_bias")
+        traits |= quant_traits(self.quant)
+        traits |= (
+            {"qk_norm": self.qk_norm.kind, "qk_norm_offset": self.qk_norm.offset} if self.qk_norm else {"qk_norm": None}
+        )
+        rope = self.rope
+        if rope is None:
+            return traits | {"rope": None}
+        rotary_dim = rope.rotary_dim or self.attention.head_dim
+        traits |= {
+            "rope": rope.pairing,
+            "rotary_dim": rotary_dim,
+            "partial_rotary": rotary_dim < self.attention.head_dim,
+            "rope_scaling": rope.scaling.kind if rope.scaling else None,
+            "max_position": rope.max_position,
+            "mrope": None,
+        }
+        if rope.sections:
+            traits["mrope"] = "interleaved" if rope.interleaved_sections else "blocks"
+            traits["sections"] = "/".join(map(str, rope.sections))
+            traits["last_sections_equal"] = len(rope.sections) == 3 and rope.sections[1] == rope.sections[2]
+        return traits
+
+    def tensors(self) -> dict[str, Weight]:
+        tensors = {} if self.projected else self._projection().tensors()
+        if self.qk_norm:
+            q, k = [self.attention.head_dim] * 2 if self.qk_norm.kind == "per_head" else self.widths[:2]
+            tensors |= {"q_norm": Weight((q,)), "k_norm": Weight((k,))}
+        return tensors
+
+    def parts(self) -> dict[str, Spec[Any]]:
+        if self.projected and not self.output_gate:
+            return {}
+        rest = self.replace(projected=True, output_gate=False, has_bias=False, quant=None)
+        return {"rope_store": rest} if self.projected else {"projection": self._projection(), "rope_store": rest}
+
+    def _projection(self) -> LinearSpec:
+        return LinearSpec(
+            in_features=self.hidden_size,
+            out_features=sum(self.widths),
+            dtype=self.attention.dtype,
+            has_bias=self.has_bias,
+            quant=self.quant,
+            **self._shared_fields(),
+        )
+
+    def _settled(self, capabilities: Capabilities) -> QKVSpec:
+        return self.replace(attention=self.attention._settled(capabilities), **self._strictest(self.attention))
+
+    def _implied_by(self, arguments: Mapping[str, Any]) -> QKVSpec:
+        return self.replace(quant=implied_quant(self.quant, arguments, "weight"))
+
+
+class QKVKernel(Kernel[QKVSpec]):
+    """Claim `projected` one_of(True) to leave the projection and the output gate to the composed kernel."""
+
+    spec_type = QKVSpec
+
+    def __call__(self, x: Tensor, cache: KVCache, batch: Batch) -> Tensor | tuple[Tensor, Tensor]:
+        """`batch.positions` is [T], or with sections also [axes, T]."""
+        raise NotImplementedError
+
+
+class QKV(CacheOp[QKVSpec, QKVKernel]):
+    def __init__(self, kernel: QKVKernel, *args: Any) -> None:
+        super().__init__(kernel, *args)
+        self._width = sum(self.spec.widths) if self.spec.projected else self.spec.hidden_size
+
+    def __call__(self, x: Tensor, cache: KVCache, batch: Batch) -> Any:
+        """x [T, hidden] to q [T, heads, D], or with `output_gate` to (q, gate). Writes the cache."""
+        spec = self.spec
+        attention, rope = spec.attention, spec.rope
+        if is_tracing():
+            shape = [x.shape[0], attention.num_heads, attention.head_dim]
+            gate_dtype = x.dtype if spec.output_gate else None
+            return trace(self._handle, [x, batch._handle, cache._handle], shape, x.dtype, gate_dtype, cache._traced)
+        self._check_step(cache, batch)
+        x = check("x", x, (batch.num_tokens, self._width), (attention.dtype,), self.device)
+        if rope is not None:
+            if batch.positions.dim() == 2 and batch.positions.shape[0] != len(rope.sections or ()):
+                expected = f"[T] or [{len(rope.sections)}, T]" if rope.sections else "[T], as rope has no sections"
+                raise InvalidInput(f"batch has positions of shape {list(batch.positions.shape)}; expected {expected}")
+            if rope.max_position:
+                batch._check_below("position", rope.max_position)
+        if batch.num_tokens:
+            return self._kernel(x, cache, batch)
+        q = x.new_empty(0, attention.num_heads, attention.head_dim)
+        return (q, q.clone()) if spec.output_gate else q
+
+    def _untraced(self, inputs: list[Any], pool: Any) -> Any:
+        x, cache, batch = inputs[0], find(inputs[2])._over(*pool), find(inputs[1])
+        if self._layouts != {"stacked"} or cache.layouts[0] != "token_major":
+            return self(x, cache, batch)
+        # A compiler that copies mutated arguments copies K and V apart, and this kernel needs them as one tensor.
+        both = torch.stack(pool)
+        out = self(x, KVCache(both[0], both[1]), batch)
+        cache.k.copy_(both[0])
+        cache.v.copy_(both[1])
+        return out

@@ -1,0 +1,32 @@
+"""Whether two samples differ by more than rounding."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from hal.core.spec import Spec
+
+# Largest error over the result's RMS. A wrong index or layout gives about 1; rounding stays well below these.
+_TOLERANCES = {"float32": 2e-4, "float16": 1.5e-2, "bfloat16": 1e-1}
+_INT8_ACTIVATION_TOLERANCE = 1.5e-1
+
+
+def compare_samples(spec: Spec[Any], got: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> str | None:
+    """How two results of `run_sample` differ by more than rounding, or None."""
+    traits = spec.traits()
+    tolerance = max(_TOLERANCES[str(traits.get(name) or "float32")] for name in ("dtype", "state_dtype"))
+    if "w8a8" in (traits.get("quant"), traits.get("shared_quant")):
+        tolerance = _INT8_ACTIVATION_TOLERANCE
+    for name, want in expected.items():
+        found = got[name]
+        if (found.shape, found.dtype) != (want.shape, want.dtype):
+            return f"{name} is {found.dtype} {list(found.shape)}; expected {want.dtype} {list(want.shape)}"
+        if want.numel():
+            size = want.double().abs() + want.double().square().mean().sqrt() + 1e-30
+            error = float(((found.double() - want.double()).abs() / size).max())
+            if not want.is_floating_point() and error:
+                return f"{name} is {found.tolist()}; expected {want.tolist()}"
+            if not error <= tolerance:
+                return f"{name} is off by {error:.3g} of its size; allowed: {tolerance:g}"
+    return None
