@@ -6,20 +6,20 @@ from typing import Any
 import torch
 
 from hal.vendor import Kernel, Offer, Plugin, Target, all_options, one_of
-from hal_backends.cpu.reference import _attention, _moe
+from hal_backends.cpu.reference import attention, deltanet, experts, linear, moe, norm, qkv, router
 
 __all__ = ["ReferencePlugin"]
 
-_KERNELS: tuple[type[Kernel[Any]], ...] = (
-    _moe.Router,
-    _moe.Experts,
-    _moe.MoE,
-    _moe.Linear,
-    _attention.Norm,
-    _attention.Attention,
-    _attention.QKV,
-    _attention.DeltaNet,
-)
+KERNELS: list[type[Kernel[Any]]] = [
+    router.Router,
+    experts.Experts,
+    moe.MoE,
+    linear.Linear,
+    norm.Norm,
+    attention.Attention,
+    qkv.QKV,
+    deltanet.DeltaNet,
+]
 
 
 class ReferencePlugin(Plugin):
@@ -31,9 +31,9 @@ class ReferencePlugin(Plugin):
 
     def kernels(self, target: Target) -> Sequence[Offer]:
         offers = []
-        for kernel in _KERNELS:
+        for kernel in KERNELS:
             limits = all_options(kernel.spec_type)
-            if kernel is _moe.MoE:
+            if kernel is moe.MoE:
                 limits["expert_parallel"] = one_of(False)  # the composed kernel does the exchange
             offers.append(kernel.declare("reference", limits, graph="any", proven=True))
         return offers

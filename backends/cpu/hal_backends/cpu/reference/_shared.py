@@ -1,7 +1,7 @@
-"""Arithmetic that several reference ops use."""
+"""What several reference ops use."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 import hal
 from hal.vendor import launch
 
+Tensors = Mapping[str, Tensor]
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -23,20 +24,19 @@ def one_launch(method: Method) -> Method:
     return cast(Method, launched)
 
 
-def project(
-    x: Tensor, tensors: Mapping[str, Tensor], matrix: str, bias: str, quant: hal.QuantSpec | None, expert: Any = ...
-) -> Tensor:
-    """x @ matrix.T + bias, for float64 rows."""
-    weight = tensors[matrix][expert].double()
-    if quant is not None:
-        weight = weight * tensors[f"{matrix}_scale"][expert].double()[:, None]
-        if (smooth := tensors.get("smooth" if matrix == "weight" else f"{matrix}_smooth")) is not None:
-            x = x * smooth[expert].double()
-        if quant.scheme == "w8a8":
-            step = x.abs().amax(-1, keepdim=True) / 127
-            x = torch.where(step == 0, 0, (x / step).round() * step)
-    out = x @ weight.T
-    return out + tensors[bias][expert].double() if bias in tensors else out
+def sequences(batch: hal.Batch) -> Iterator[tuple[int, range, int]]:
+    """(index, rows, KV length) of each sequence that has new tokens."""
+    starts = batch.query_start.tolist()
+    for index, kv_len in enumerate(batch.kv_lens.tolist()):
+        if (rows := range(starts[index], starts[index + 1])) and kv_len:
+            yield index, rows, kv_len
+
+
+def check_range(name: str, indices: Tensor, count: int, *, lowest: int | None = None) -> None:
+    """`Batch.from_tensors` could not look at its values."""
+    for index in indices.tolist():
+        if index >= count or (lowest is not None and index < lowest):
+            raise hal.InvalidInput(f"batch uses {name} {index}, which is out of range; expected 0 to {count - 1}")
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:

@@ -1,0 +1,45 @@
+"""The front end of attention."""
+
+from torch import Tensor
+
+import hal
+from hal.vendor import QKVKernel
+from hal_backends.cpu.reference._shared import check_range, one_launch, rms_norm
+from hal_backends.cpu.reference.formats import project
+
+
+class QKV(QKVKernel):
+    @one_launch
+    def __call__(self, x: Tensor, cache: hal.KVCache, batch: hal.Batch) -> Tensor | tuple[Tensor, Tensor]:
+        spec = self.spec
+        check_range("slot", batch.slots, cache.num_blocks * cache.block_size)
+        wide = x.double() if spec.projected else project(x.double(), self.tensors, "weight", "bias", spec.quant)
+        q, k, v, *gate = (part.reshape(len(x), -1, spec.attention.head_dim) for part in wide.split(spec.widths, 1))
+        q = self._rotate(self._norm(q, "q_norm"), batch.positions)
+        k = self._rotate(self._norm(k, "k_norm"), batch.positions)
+        for row, slot in enumerate(batch.slots.tolist()):
+            if slot >= 0:
+                place = divmod(slot, cache.block_size)
+                cache.k[place], cache.v[place] = k[row], v[row]
+        q = q.to(x.dtype).contiguous()
+        return (q, gate[0].to(x.dtype).contiguous()) if spec.output_gate else q
+
+    def _norm(self, x: Tensor, weight: str) -> Tensor:
+        norm = self.spec.qk_norm
+        if norm is None:
+            return x
+        rows = x if norm.kind == "per_head" else x.flatten(1)
+        return rms_norm(rows, self.tensors[weight], norm.eps, norm.offset).reshape(x.shape)
+
+    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+        rope, out = self.spec.rope, x.clone()
+        if rope is None:
+            return out
+        frequencies = rope.frequencies(x.shape[-1]).tolist()
+        for pair, (frequency, axis) in enumerate(zip(frequencies, rope.axes(x.shape[-1]), strict=True)):
+            angle = (positions if positions.dim() == 1 else positions[axis]).double()[:, None] * frequency
+            cos, sin = angle.cos() * rope.amplitude, angle.sin() * rope.amplitude
+            first, second = (pair, pair + len(frequencies)) if rope.pairing == "half" else (2 * pair, 2 * pair + 1)
+            out[..., first] = x[..., first] * cos - x[..., second] * sin
+            out[..., second] = x[..., second] * cos + x[..., first] * sin
+        return out
