@@ -36,7 +36,7 @@ def test_json_has_every_case_checked_and_timed():
 
 def test_the_floor_is_the_larger_of_reading_and_multiplying(monkeypatch):
     monkeypatch.setattr(floors.Floors, "bytes_per_second", lambda self: 1e6)
-    monkeypatch.setattr(floors.Floors, "flops_per_second", lambda self: 4e6)
+    monkeypatch.setattr(floors.Floors, "flops_per_second", lambda self, dtype: 8e6 if dtype == torch.int8 else 4e6)
     options = _bench.Options(model="tiny", tokens=(1, 64), seconds=0, baselines=False)
     one, many = _bench.run(hal.get_backend("cpu"), ["experts"], options).results
     weights = 3 * 128 * 128

@@ -66,7 +66,10 @@ class Plugin:
         return AllToAllExchange(spec, group)
 
     def floor_probes(self, target: Target) -> Mapping[str, Sequence[Callable[[Any], object]]]:
-        """For `hal bench`, if they beat torch's: "read" callables read a tensor, "multiply" ones do that many flops."""
+        """For `hal bench`, if they beat torch's: "read" callables read a tensor, "multiply" ones do that many flops.
+
+        Those under "multiply_bfloat16", "multiply_int8" and so on count only for such operands.
+        """
         return {}
 
     def tune(self, backend: Any, specs: Sequence[Any], token_counts: Sequence[int]) -> str:

@@ -13,6 +13,7 @@
 #include <omp.h>
 #endif
 
+#include "task_log.h"
 #include "vec.h"
 
 #define HAL_EXPORT extern "C" __attribute__((visibility("default")))
@@ -53,33 +54,28 @@ template <class T> class Scratch {
   T* data_ = nullptr;
 };
 
-// Runs `body(thread)` on at most `threads` of torch's OpenMP threads.
-template <class Body> inline void parallel(int64_t threads, Body body) {
-#ifdef _OPENMP
-  // Always a region of our own, even for one thread: `barrier` must not bind to a caller's.
-#pragma omp parallel num_threads(int(std::max<int64_t>(threads, 1)))
-  body(int64_t(omp_get_thread_num()));
-#else
-  body(int64_t(0));
-#endif
-}
-
-// Waits for the other threads of the enclosing `parallel`.
-inline void barrier() {
-#ifdef _OPENMP
-#pragma omp barrier
-#endif
-}
-
-// Runs `body(task, thread)` for each task in [0, tasks), handing tasks out in order as threads come free.
+// Runs `body(task, thread)` for each task in [0, tasks) on torch's OpenMP threads, handing tasks out in order as
+// threads come free. It ends in the only kind of barrier that the kernels have.
 template <class Body> inline void parallel_for(int64_t threads, int64_t tasks, Body body) {
-  std::atomic<int64_t> next{0};
-  auto work = [&](int64_t thread) __attribute__((noinline)) {
-    for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) body(task, thread);
-  };
   // All threads or one: libgomp ends and restarts pool threads whenever a team's size changes.
-  if (tasks > 1 && threads > 1) parallel(threads, work);
-  else work(0);
+  const bool is_shared = tasks > 1 && threads > 1;
+  if (run_and_log(is_shared, tasks, body)) return;
+  std::atomic<int64_t> taken{0};
+  auto work = [&](int64_t thread, int64_t team) __attribute__((noinline)) {
+    // The first round needs no counter, for which a hundred threads would queue.
+    for (int64_t task = thread; task < tasks; task = team + taken.fetch_add(1, std::memory_order_relaxed)) {
+      body(task, thread);
+      if (tasks <= team) break;
+    }
+  };
+#ifdef _OPENMP
+  if (is_shared) {
+#pragma omp parallel num_threads(int(threads))
+    work(omp_get_thread_num(), omp_get_num_threads());
+    return;
+  }
+#endif
+  work(0, 1);
 }
 
 }  // namespace hal

@@ -69,6 +69,17 @@ HAL_INLINE Vec splat(float x) { return x - Vec{}; }  // x - 0 is exact, so this 
 template <size_t... I> HAL_INLINE IVec iota(std::index_sequence<I...>) { return IVec{int32_t(I)...}; }
 HAL_INLINE IVec iota() { return iota(std::make_index_sequence<kLanes>{}); }  // 0, 1, 2, ...
 
+// Keeps `x` in a register, with a value that the compiler cannot know. Without this GCC reloads it for every use.
+template <class V> HAL_INLINE void pin([[maybe_unused]] V& x) {
+#if defined(HAL_AVX2) || defined(HAL_AVX512)
+  asm volatile("" : "+v"(x));
+#elif defined(__aarch64__) && HAL_LANES == 4
+  asm volatile("" : "+w"(x));
+#elif defined(__x86_64__) && HAL_LANES == 4
+  asm volatile("" : "+x"(x));
+#endif
+}
+
 // a * b + c
 HAL_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #if defined(HAL_AVX512)

@@ -91,11 +91,4 @@ HAL_INLINE Quad sum_lanes(Vec a, Vec b, Vec c, Vec d) {
 #endif
 }
 
-// Keeps `x` in a register. Without this GCC reloads it for every use, and loads become the bottleneck.
-template <class V> HAL_INLINE void pin([[maybe_unused]] V& x) {
-#if defined(HAL_AVX2) || defined(HAL_AVX512)
-  asm volatile("" : "+v"(x));
-#endif
-}
-
 }  // namespace hal

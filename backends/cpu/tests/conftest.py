@@ -1,18 +1,23 @@
 """The `isa` fixture reruns a test on every build of the kernels, and `cpu` is the backend on that build.
 
     best, plain   the installed libraries
-    avx2          the installed one, where it is not already the best
+    avx2, avx512  the installed ones, where they are not already the best
     lanes16       AVX-512's vector width and tile shapes, through generic vectors
-    neon          cross-compiled, under qemu
+    lanes16_dots  the same with scalar models of the BF16 and VNNI instructions
+    neon, neon_dot, neon_bf16
+                  cross-compiled, under qemu, each on a processor with no later instructions
     asan          the best instruction set, under AddressSanitizer and UndefinedBehaviorSanitizer
 
-The last three are compiled on first use, and kept in pytest's cache. With the last two a test runs as usual, while each
-native call goes to runner.cpp with copies of the tensors that it points into.
+Those not installed are compiled on first use, and kept in pytest's cache. Under qemu and the sanitizers a test runs as
+usual, while each native call goes to runner.cpp with copies of the tensors that it points into.
 """
 
+import collections
 import contextlib
 import ctypes
+import dataclasses
 import functools
+import heapq
 import os
 import platform
 import shutil
@@ -28,11 +33,14 @@ import torch
 from filelock import FileLock
 
 import hal
-from hal_backends.cpu import _native
+from hal_backends.cpu import _attention, _deltanet, _dense, _moe, _native
 
 SOURCE = Path(__file__).parents[1]
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
-QEMU = ["qemu-aarch64", "-cpu", "cortex-a72", "-L", "/usr/aarch64-linux-gnu"]
+QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu"]
+ARM_PROCESSORS = {"neon": "cortex-a72", "neon_dot": "neoverse-n1", "neon_bf16": "max,sve=off,pauth=off"}
+# What CI leaves to `make test-extended` differs little from a build that it does run.
+EXTENDED_BUILDS = {"lanes16", "neon_dot"}
 SANITIZERS = "-fsanitize=address,bounds,shift,integer-divide-by-zero,signed-integer-overflow -fno-sanitize-recover=all"
 
 
@@ -135,8 +143,9 @@ def builds(request, tmp_path_factory):
         cache = getattr(request.config, "cache", None)
         folder = cache.mkdir(f"hal-cpu-{name}") if cache else tmp_path_factory.mktemp(name)
         best = _native.runnable_isas()[0]
-        if name == "lanes16":
-            flags = "-DHAL_LANES=16" + (" -mavx2" if best.startswith("avx") else "")
+        if name.startswith("lanes16"):
+            flags = "-DHAL_LANES=16 -DHAL_COUNT_TASKS" + (" -mavx2 -mfma" if best.startswith("avx") else "")
+            flags += " -DHAL_MODEL_DOTS" if name == "lanes16_dots" else ""
             return compile_library(folder, "plain", "c++", flags, "-DHAL_OPTIMIZE=-O0")
         if name == "asan":
             library = compile_library(folder, best, "c++", SANITIZERS, "-DHAL_OPTIMIZE=-Og")
@@ -144,9 +153,8 @@ def builds(request, tmp_path_factory):
         else:
             require(QEMU[0])
             cross = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
-            runners.append(
-                start_runner(compile_library(folder, "neon", CROSS_COMPILER, "", *cross), CROSS_COMPILER, "", QEMU)
-            )
+            library = compile_library(folder, name, CROSS_COMPILER, "", *cross)
+            runners.append(start_runner(library, CROSS_COMPILER, "", [*QEMU, ARM_PROCESSORS[name]]))
         return runners[-1]
 
     yield build
@@ -159,8 +167,9 @@ def build_names():
         installed = _native.runnable_isas()
     except _native.LibraryMissing:
         return ["best"]
-    compiled = ["lanes16", "asan"] + (["neon"] if platform.machine() == "x86_64" else [])
-    return ["best", *installed[1:], *(pytest.param(name, marks=pytest.mark.slow) for name in compiled)]
+    compiled = ["lanes16", "lanes16_dots", "asan", *(ARM_PROCESSORS if platform.machine() == "x86_64" else [])]
+    marks = {name: pytest.mark.extended if name in EXTENDED_BUILDS else pytest.mark.slow for name in compiled}
+    return ["best", *installed[1:], *(pytest.param(name, marks=mark) for name, mark in marks.items())]
 
 
 @pytest.fixture(params=build_names())
@@ -181,6 +190,57 @@ def isa(request, builds, monkeypatch):
 @pytest.fixture
 def cpu(isa):
     return hal.get_backend("cpu", strict=True)
+
+
+@dataclasses.dataclass
+class Sharing:
+    """How one call shared its work out. Each phase lists its tasks' work, and a shared one ends in a barrier."""
+
+    threads: int
+    shared: list
+    alone: list
+
+    @property
+    def barriers(self):
+        return len(self.shared)
+
+    @property
+    def efficiency(self):
+        """The share of the threads' time that goes on work, if each task goes to the first thread to come free."""
+        elapsed = sum(map(sum, self.alone))
+        for phase in self.shared:
+            busy = [0] * self.threads
+            for work in phase:
+                heapq.heapreplace(busy, busy[0] + work)
+            elapsed += max(busy)
+        return sum(map(sum, self.shared + self.alone)) / (self.threads * elapsed)
+
+
+@pytest.fixture
+def count_tasks(builds, monkeypatch):
+    """Puts `cpu` on a build that logs its tasks. `count_tasks(threads, call)` gives the call's Sharing."""
+    path = builds("lanes16_dots")
+    monkeypatch.setattr(_native, "library", lambda *_: _native.Library("lanes16_dots", _native.load(path)))
+    library = ctypes.CDLL(str(path))
+    library.hal_stop_task_log.restype = ctypes.POINTER(ctypes.c_int64)
+
+    def count(threads, call):
+        size = ctypes.c_int64()
+        with monkeypatch.context() as patch:
+            for module in (_attention, _deltanet, _dense, _moe):
+                patch.setattr(module, "get_num_threads", lambda: threads)
+            library.hal_start_task_log()
+            try:
+                call()
+            finally:
+                entries = library.hal_stop_task_log(ctypes.byref(size))[: size.value]
+        phases = collections.defaultdict(list)
+        for phase, work in zip(entries[::2], entries[1::2], strict=True):
+            phases[phase].append(work)
+        shared, alone = ([tasks for phase, tasks in phases.items() if sign * phase > 0] for sign in (1, -1))
+        return Sharing(threads, shared, alone)
+
+    return count
 
 
 @pytest.fixture(scope="session")

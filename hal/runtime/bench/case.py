@@ -51,6 +51,8 @@ class Draw:
     arguments: tuple[Any, ...]
     bytes: int
     flops: int = 0
+    operands: torch.dtype | None = None
+    """What those operations multiply, if not the op's dtype."""
 
 
 @dataclass(frozen=True)

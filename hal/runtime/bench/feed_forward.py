@@ -69,11 +69,15 @@ def _moe_spec(shape: Shape, dtype: torch.dtype, quant: str | None = None) -> hal
     return hal.MoESpec(router=_router_spec(shape), experts=_experts_spec(shape, dtype, quant))
 
 
-def _cost(weights: Mapping[str, Tensor], quant: str | None, ids: Tensor) -> tuple[int, int]:
-    """Each chosen expert is read once. Integer products have no measured peak, so w8a8 gets the memory floor alone."""
+def _operands(quant: str | None) -> torch.dtype | None:
+    return torch.int8 if quant == "w8a8" else None
+
+
+def _cost(weights: Mapping[str, Tensor], quant: str | None, ids: Tensor) -> tuple[int, int, torch.dtype | None]:
+    """Each chosen expert is read once."""
     one = [weights["w13"][0], weights["w2"][0]]
-    flops = 0 if quant == "w8a8" else 2 * ids.numel() * sum(matrix.numel() for matrix in one)
-    return len(ids.unique()) * sum(matrix.nbytes for matrix in one), flops
+    flops = 2 * ids.numel() * sum(matrix.numel() for matrix in one)
+    return len(ids.unique()) * sum(matrix.nbytes for matrix in one), flops, _operands(quant)
 
 
 def _experts(backend: hal.Backend, options: Options, quant: str | None) -> Iterator[Case]:
@@ -116,8 +120,8 @@ def _linear(backend: hal.Backend, options: Options, quant: str | None) -> Iterat
     weight = weights["weight"]
 
     def draw(tokens: int) -> Draw:
-        flops = 0 if quant == "w8a8" else 2 * tokens * weight.numel()
-        return Draw((_rows(backend, tokens, weight.shape[1], options.dtype),), weight.nbytes, flops)
+        x = _rows(backend, tokens, weight.shape[1], options.dtype)
+        return Draw((x,), weight.nbytes, 2 * tokens * weight.numel(), _operands(quant))
 
     baselines = {"torch": lambda x: F.linear(x, _matrix(weights, "weight", x.dtype))}
     for tokens in options.tokens:

@@ -26,22 +26,36 @@ class Floors:
         on_cpu = backend.device.type == "cpu"
         # On a CPU, turns through more memory than any last-level cache holds.
         self._buffers = [torch.ones(_READ_BYTES[on_cpu] // 4, device=backend.device) for _ in range(4 if on_cpu else 1)]
-        side = _SIDE[on_cpu]
-        self._flops = _PRODUCTS * 2 * side**3
-        products = [_multiplier(side, kind, backend.device) for kind in {dtype, torch.float32}]
-        own = backend._plugin.floor_probes(backend.capabilities.target)
-        for probe, buffer in product(own.get("read", ()), self._buffers):
+        self._device, self._dtype, self._side = backend.device, dtype, _SIDE[on_cpu]
+        self._flops = _PRODUCTS * 2 * self._side**3
+        self._own = backend._plugin.floor_probes(backend.capabilities.target)
+        for probe, buffer in product(self._own.get("read", ()), self._buffers):
             probe(buffer)  # a first read may have work of its own to do
-        self._read = self._fastest([torch.sum, *own.get("read", ())], self._next_buffer)
-        self._multiply = self._fastest([*products, *own.get("multiply", ())], lambda: self._flops)
+        self._read = self._fastest([torch.sum, *self._own.get("read", ())], self._next_buffer)
+        self._multiply: dict[torch.dtype, Probe | None] = {}
 
     def bytes_per_second(self) -> float:
         """Measure it now. Whatever was cached is then no longer."""
         buffer = self._next_buffer()
         return buffer.nbytes / self._time(self._read, buffer)
 
-    def flops_per_second(self) -> float:
-        return self._flops / self._time(self._multiply, self._flops)
+    def flops_per_second(self, operands: torch.dtype | None = None) -> float:
+        """The peak rate for operands of this dtype, by default the op's. 0 if nothing here can measure it."""
+        operands = operands or self._dtype
+        if operands not in self._multiply:
+            probes = self._multipliers(operands)
+            self._multiply[operands] = self._fastest(probes, lambda: self._flops) if probes else None
+        probe = self._multiply[operands]
+        return self._flops / self._time(probe, self._flops) if probe else 0.0
+
+    def _multipliers(self, operands: torch.dtype) -> list[Probe]:
+        probes = list(self._own.get(f"multiply_{str(operands).removeprefix('torch.')}", ()))
+        if operands.is_floating_point:  # narrower floats can always be widened
+            probes += self._own.get("multiply", ())
+            probes += [_multiplier(self._side, dtype, self._device) for dtype in {operands, torch.float32}]
+        elif self._device.type == "cuda":
+            probes.append(_multiplier(self._side, operands, self._device))
+        return probes
 
     def _next_buffer(self) -> torch.Tensor:
         self._buffers.append(self._buffers.pop(0))
@@ -66,4 +80,5 @@ class Floors:
 
 def _multiplier(side: int, dtype: torch.dtype, device: torch.device) -> Probe:
     left, right = torch.randn(2, side, side, device=device).to(dtype)
-    return lambda flops: [left @ right.T for _ in range(flops // (2 * side**3))]
+    multiply = torch.mm if dtype.is_floating_point else torch._int_mm
+    return lambda flops: [multiply(left, right.T) for _ in range(flops // (2 * side**3))]

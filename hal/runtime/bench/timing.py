@@ -29,7 +29,7 @@ def measure(case: Case, backend: hal.Backend, floors: Floors, options: Options) 
 
     while len(times[_OURS]) < _MOST_ROUNDS and any(map(wants_more, contenders)):
         draw = case.draw()
-        rates.append(floors.flops_per_second())
+        rates.append(floors.flops_per_second(draw.operands))
         for name in [_OURS, *filter(wants_more, list(contenders)[1:])]:
             bandwidths.append(floors.bytes_per_second())  # which leaves the caches cold for each contender
             start = perf_counter()
@@ -39,7 +39,8 @@ def measure(case: Case, backend: hal.Backend, floors: Floors, options: Options) 
         sizes.append(draw.bytes)
         flops.append(draw.flops)
 
-    memory, arithmetic = median(sizes) / median(bandwidths), median(flops) / median(rates)
+    memory = median(sizes) / median(bandwidths)
+    arithmetic = median(flops) / median(rates) if any(rates) else 0.0
     support = case.op.support
     return Result(
         op=support.op,

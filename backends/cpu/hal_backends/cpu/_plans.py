@@ -55,7 +55,7 @@ class Norm(Structure):
 
 
 class Probe(Structure):
-    _fields_ = (*_each(c_int64, "streams"),)
+    _fields_ = (*_each(c_int64, "streams dtype"),)
 
 
 class CacheForm(Structure):

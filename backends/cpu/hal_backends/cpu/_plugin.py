@@ -78,10 +78,15 @@ class CpuPlugin(Plugin):
 
             return probe
 
-        multiply_add = _native.entry("hal_multiply_add", _plans.Probe(), 2)
+        def multiplier(dtype: torch.dtype) -> Callable[[int], int]:
+            multiply_add = _native.entry("hal_multiply_add", _plans.Probe(dtype=_native.DTYPE_CODES[dtype]), 2)
+            return lambda operations: multiply_add(operations, torch.get_num_threads())
+
         return {
             "read": [reader(streams) for streams in (1, 4, 8)],
-            "multiply": [lambda flops: multiply_add(flops, torch.get_num_threads())],
+            "multiply": [multiplier(torch.float32)],
+            "multiply_bfloat16": [multiplier(torch.bfloat16)] if target.features[0].endswith("_bf16") else [],
+            "multiply_int8": [multiplier(torch.int8)],
         }
 
 
