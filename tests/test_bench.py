@@ -42,6 +42,8 @@ def test_the_floor_is_the_larger_of_reading_and_multiplying(monkeypatch):
     weights = 3 * 128 * 128
     assert (one.bound, one.floor_ms) == ("memory", pytest.approx(2 * weights * 2 / 1e3))
     assert (many.bound, many.floor_ms) == ("arithmetic", pytest.approx(64 * 2 * weights * 2 / 4e3))
+    [int8] = _bench.run(hal.get_backend("cpu"), ["experts"], replace(options, tokens=(64,), quants=("w8a8",))).results
+    assert (int8.bound, int8.floor_ms) == ("arithmetic", pytest.approx(64 * 2 * weights * 2 / 8e3))
 
 
 def test_a_wrong_result_is_flagged_and_exits_1(monkeypatch):
