@@ -40,6 +40,13 @@ $(VLLM_VENV)/.installed:
 	$(VLLM_PYTHON) -m pip install -q -r $(VLLM_VENV)/requirements.txt
 	touch $@
 
+# A peer in benchmarks/. It stays out of vLLM's environment, because vLLM would switch to its kernels.
+ZENTORCH_VENV ?= .venv-zentorch
+$(ZENTORCH_VENV)/.installed:
+	python3 -m venv $(ZENTORCH_VENV)
+	$(ZENTORCH_VENV)/bin/python -m pip install -q -c constraints.txt zentorch==2.13.0.2
+	touch $@
+
 .PHONY: test-vllm
 test-vllm: $(VLLM_VENV)/.installed
 	$(VLLM_PYTHON) -m pip install -q -e ".[conformance]"

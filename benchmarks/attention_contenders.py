@@ -1,12 +1,6 @@
-"""One contender of attention_peers.py, in its own process and environment. Only torch is common to them all.
+"""One contender of attention_peers.py, in its own process and environment. Only torch is common to them all."""
 
-Reads one JSON request a line and answers each with one line.
-"""
-
-import json
-import os
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.metadata import version
 from itertools import cycle
@@ -16,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from workers import serve
 
 Call = Callable[[], Tensor]
 Layer = Callable[[], Call]  # makes a fresh copy of the cache or state, and returns the call to time on it
@@ -195,28 +190,28 @@ def sample(out: Tensor) -> list[float]:
     return flat[:: max(1, len(flat) // 2000) | 1].float().tolist()
 
 
-def serve(name: str, threads: int) -> None:
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # libraries log to stdout
+def start_contender(name: str, threads: int) -> tuple[str, Callable[..., list[float]]]:
     torch.set_num_threads(threads)
+    calls: Iterator[Call] = iter(())
+
+    def answer(problem: list[Any] | None = None, seconds: float = 0) -> list[float]:
+        """Take up a problem and return a sample of its output, or time calls on the last one."""
+        nonlocal calls
+        if problem:
+            p = Problem(*problem)
+            layer = CONTENDERS[name].layer(p)
+            calls = cycle([layer() for _ in range(-(-COLD_BYTES // p.bytes) if p.queries == 1 else 1)])
+            return sample(layer()())
+        times, end = [], perf_counter() + seconds
+        while (start := perf_counter()) < end or not times:
+            next(calls)()
+            times.append(perf_counter() - start)
+        return times
+
     package = CONTENDERS[name].package
-    print(json.dumps(__import__("vllm").__version__ if package == "vllm" else version(package)), file=replies)
-    for line in sys.stdin:
-        request = json.loads(line)
-        if "problem" in request:
-            problem = Problem(*request["problem"])
-            layer = CONTENDERS[name].layer(problem)
-            calls = cycle([layer() for _ in range(-(-COLD_BYTES // problem.bytes) if problem.queries == 1 else 1)])
-            reply = sample(layer()())
-        else:
-            reply, end = [], perf_counter() + request["seconds"]
-            while (start := perf_counter()) < end or not reply:
-                next(calls)()
-                reply.append(perf_counter() - start)
-        print(json.dumps(reply), file=replies)
+    return __import__("vllm").__version__ if package == "vllm" else version(package), answer
 
 
 if __name__ == "__main__":
-    os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
     with torch.inference_mode():
-        serve(sys.argv[1], int(sys.argv[2]))
+        serve(start_contender)

@@ -1,12 +1,11 @@
 """Times attention and the delta net on the CPU: hal beside outside peers and the floors. See docs/benchmarks.md.
 
-Each contender has a process of its own, stopped while the others run so that its threads do not spin. They take turns,
-on the same inputs, after their output has been checked against the float64 reference.
+The contenders take turns, on the same inputs, after their output has been checked against the float64 reference.
+Exits 1 if hal fails or misses a target.
 """
 
-import json
-import os
 import sys
+from collections import defaultdict
 from contextlib import ExitStack
 from enum import Enum
 from pathlib import Path
@@ -14,14 +13,12 @@ from statistics import median
 from typing import Annotated
 
 import attention_contenders as contenders
+import report
 import torch
 import typer
 from attention_contenders import CONTENDERS, Problem
-from experts_peers import Worker
-from rich.console import Console
-from rich.table import Table
-
-import hal
+from report import Standing, Target, is_hal
+from workers import Failed, Worker, attempt
 
 
 class Model(str, Enum):
@@ -48,29 +45,60 @@ STEPS = {
 # Error over the result's size: bfloat16 stages give under 0.01, and a wrong mask or head about 1.
 TOLERANCE = 0.03
 TURN_SECONDS = 0.04
+# What each op multiplies: the delta net's state is float32.
+OPERANDS = {"attention": "bfloat16", "deltanet": "float32"}
 
 
-def check(workers: list[Worker], problem: Problem) -> None:
-    """Also the warm-up."""
-    want = torch.tensor(contenders.sample(contenders.hal_layer(problem, "reference")()()))
-    for worker in workers:
-        error = (torch.tensor(worker.ask(problem=problem)) - want).norm() / want.norm()
-        if not error < TOLERANCE:
-            sys.exit(f"{worker.name} is wrong on {problem}: off by {error:.3f} of the result's size")
+def check(workers: dict[str, Worker], problem: Problem) -> dict[str, str]:
+    """Why each contender that fails does. Also the warm-up."""
+    want, failures = torch.tensor(contenders.sample(contenders.hal_layer(problem, "reference")()())), dict[str, str]()
+    for name, worker in workers.items():
+        with attempt(name, failures):
+            if not (error := (torch.tensor(worker.ask(problem=problem)) - want).norm() / want.norm()) < TOLERANCE:
+                raise Failed(f"is wrong: off by {error:.2g} of the result's size")
+    return failures
 
 
-def race(workers: list[Worker], floors: Worker, problem: Problem, rounds: int) -> dict[str, float]:
-    """Median milliseconds of each contender and floor."""
-    times: dict[str, list[float]] = {
-        name: [] for name in [*(w.name for w in workers), "floor: read", "floor: fp32 FMA"]
-    }
+def race(
+    workers: dict[str, Worker], floors: Worker, problem: Problem, rounds: int, failures: dict[str, str]
+) -> dict[str, float]:
+    """Median milliseconds of each floor, and of each contender that does not fail."""
+    times: dict[str, list[float]] = defaultdict(list)
+    operand = OPERANDS[problem.op]
     for _ in range(rounds):
-        bandwidth, rate = floors.ask()
-        times["floor: read"].append(problem.bytes / bandwidth)
-        times["floor: fp32 FMA"].append(problem.flops / rate)
-        for worker in workers:
-            times[worker.name] += worker.ask(seconds=TURN_SECONDS)
-    return {name: round(median(spent) * 1e3, 4) for name, spent in times.items()}
+        for name, worker in workers.items():
+            if name not in failures:
+                with attempt(name, failures):
+                    times[name] += worker.ask(seconds=TURN_SECONDS)
+        rates = floors.ask()
+        times["floor: read"].append(problem.bytes / rates["read"])
+        times[f"floor: multiply {operand}"].append(problem.flops / rates[operand])
+    return {name: round(median(spent) * 1e3, 4) for name, spent in times.items() if name not in failures}
+
+
+def standing(times: dict[str, float]) -> Standing:
+    floor = max(spent for name, spent in times.items() if name.startswith("floor"))
+    return report.standing(times, "hal", floor, [name for name in CONTENDERS if not is_hal(name)])
+
+
+def targets(model: Model, results: dict[str, dict[str, float]], standings: dict[str, Standing]) -> list[Target]:
+    if report.instructions() == "AVX2" and LAYERS[model][0] == "attention":
+        decode = [case for case in standings if case.startswith("decode")]
+        return [Target(f"hal over the fastest peer, {case}", standings[case].over_peer, 1.5) for case in decode]
+    if report.instructions() == "AVX-512 BF16" and model is Model.qwen3:
+        prefill, decode = "prefill 1024", "decode 16x2048"
+        layouts = [name for name in CONTENDERS if name.startswith("hal, ")]
+        return [
+            Target(f"hal over vllm, {prefill}", report.ratio(results[prefill], "vllm", "hal"), 1.6),
+            Target(f"hal over the floor, {decode}", standings[decode].of_floor if decode in standings else None, 0.6),
+            *(
+                Target(
+                    f"{name}: time over hal's, {decode}", report.ratio(results[decode], name, "hal"), 1.4, at_most=True
+                )
+                for name in layouts
+            ),
+        ]
+    return []
 
 
 def main(
@@ -79,33 +107,24 @@ def main(
     rounds: Annotated[int, typer.Option(min=1, help="Turns for each contender in each case.")] = 7,
     output: Annotated[Path | None, typer.Option(help="Write the results here as JSON.")] = None,
 ) -> None:
-    layer, backend, threads = LAYERS[model], hal.get_backend("cpu"), torch.get_num_threads()
-    # Or glibc hands the peers' large temporaries back after each call, and page faults make up most of their time.
-    os.environ.update(MALLOC_MMAP_THRESHOLD_=str(1 << 30), MALLOC_TRIM_THRESHOLD_=str(1 << 30))
+    layer, threads, results, failures = LAYERS[model], report.thread_count(), {}, {}
     with ExitStack() as cleanup:
-        workers = []
+        workers = {}
         for name, contender in CONTENDERS.items():
             python = vllm_python if name == "vllm" else sys.executable
             if python and layer[0] in contender.ops:
-                workers.append(Worker(name, str(python), threads, contenders.__file__))
-                cleanup.callback(workers[-1].close)
-        versions = {worker.name: worker.wait_for_reply() for worker in workers}
-        floors, results = Worker("floors", sys.executable, threads), {}
-        cleanup.callback(floors.close)
-        floors.wait_for_reply()
+                workers[name] = cleanup.enter_context(Worker(python, contenders.__file__, name=name, threads=threads))
+        for worker in workers.values():
+            worker.wait_until_ready()
+        floors = cleanup.enter_context(Worker.of_floors(threads, OPERANDS[layer[0]]))
         for case, step in STEPS[layer[0]].items():
-            check(workers, Problem(*layer, *step))
-            results[case] = race(workers, floors, Problem(*layer, *step), rounds)
+            failures[case] = check(workers, Problem(*layer, *step))
+            results[case] = race(workers, floors, Problem(*layer, *step), rounds, failures[case])
 
-    table = Table("median ms", *results, box=None)
-    for name in results[case]:
-        table.add_row(name, *(f"{times[name]:.3f}" for times in results.values()))
-    Console().print(table)
-    if output:
-        target = backend.capabilities.target
-        about = {"format_version": 1, "processor": target.chip, "kernels": target.sdk, "threads": threads}
-        found = {"model": model.value, "versions": versions, "median_ms": results}
-        output.write_text(json.dumps(about | found, indent=2) + "\n")
+    standings = {case: standing(times) for case, times in results.items() if "hal" in times}
+    details = {"model": model.value, "versions": {name: worker.version for name, worker in workers.items()}}
+    found = targets(model, results, standings)
+    report.finish("median_ms", results, failures, {"hal": standings}, found, output, **details)
 
 
 if __name__ == "__main__":

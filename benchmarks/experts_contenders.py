@@ -1,21 +1,15 @@
-"""One contender of experts_peers.py, in its own process and environment. Only numpy is common to them all.
-
-Reads one JSON request a line and answers each with one line.
-"""
+"""One contender of experts_peers.py, in its own process and environment. Only numpy is common to them all."""
 
 import ctypes
-import json
 import os
-import sys
 from collections.abc import Callable
 from functools import cache, partial
 from importlib.metadata import version
-from importlib.util import find_spec
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import numpy as np
+from workers import Failed, serve
 
 EXPERTS, TOP_K, HIDDEN, INTERMEDIATE = 128, 8, 2048, 768  # Qwen3-30B-A3B
 SHAPES = {"w13": (2 * INTERMEDIATE, HIDDEN), "w2": (HIDDEN, INTERMEDIATE)}
@@ -56,12 +50,10 @@ def _stack(name: str, dtype: Any, convert: Callable[[Any], Any] = lambda matrix:
     return stack
 
 
-def hal_experts(threads: int, quant: str | None) -> tuple[str, Contender]:
+def _weights(int8: bool) -> dict[str, Any]:
+    """Both stacks in bfloat16, or in int8 with a scale for each row."""
     import torch
 
-    import hal
-
-    torch.set_num_threads(threads)
     tensors = {}
     for name in SHAPES:
         scales: list[Any] = []
@@ -70,8 +62,30 @@ def hal_experts(threads: int, quant: str | None) -> tuple[str, Contender]:
             scales.append(matrix.abs().amax(1) / 127)
             return (matrix / scales[-1][:, None]).round()
 
-        tensors[name] = _stack(name, torch.int8, quantize) if quant else _stack(name, torch.bfloat16)
-        tensors[f"{name}_scale"] = torch.stack(scales) if quant else None
+        tensors[name] = _stack(name, torch.int8, quantize) if int8 else _stack(name, torch.bfloat16)
+        tensors[f"{name}_scale"] = torch.stack(scales) if int8 else None
+    return tensors
+
+
+def _writing_to_output(op: Callable[[Any, Any, Any, Any], Any]) -> Contender:
+    """For an op that takes out, x, weights and ids."""
+    import torch
+
+    def stage(x: np.ndarray, weights: np.ndarray, ids: np.ndarray) -> Callable[[], Any]:
+        rows, routing = torch.from_numpy(x).bfloat16(), (torch.from_numpy(weights), torch.from_numpy(ids))
+        out = torch.zeros_like(rows)
+        return lambda: (op(out, rows, *routing), out)[1]
+
+    return stage
+
+
+def hal_experts(threads: int, quant: str | None) -> tuple[str, Contender]:
+    import torch
+
+    import hal
+
+    torch.set_num_threads(threads)
+    tensors = _weights(int8=bool(quant))
     sizes = {"num_experts": EXPERTS, "top_k": TOP_K, "hidden_size": HIDDEN, "intermediate_size": INTERMEDIATE}
     op = hal.get_backend("cpu", strict=True).build(hal.ExpertsSpec(**sizes, dtype="bfloat16", quant=quant), **tensors)
     return version("hal-ops"), lambda x, weights, ids: partial(
@@ -80,7 +94,6 @@ def hal_experts(threads: int, quant: str | None) -> tuple[str, Contender]:
 
 
 def vllm_experts(threads: int) -> tuple[str, Contender]:
-    os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
     import torch
     import vllm
     from vllm import _custom_ops as ops
@@ -88,13 +101,53 @@ def vllm_experts(threads: int) -> tuple[str, Contender]:
     torch.set_num_threads(threads)
     isa = "amx" if torch.cpu._is_amx_tile_supported() else "vec"
     w13, w2 = (ops.cpu_prepack_moe_weight(_stack(name, torch.bfloat16), isa) for name in SHAPES)
+    return vllm.__version__, _writing_to_output(
+        lambda out, x, weights, ids: ops.cpu_fused_moe(out, x, w13, w2, None, None, weights, ids, "silu", isa)
+    )
 
-    def stage(x: np.ndarray, weights: np.ndarray, ids: np.ndarray) -> Callable[[], Any]:
-        rows, routing = torch.from_numpy(x).bfloat16(), (torch.from_numpy(weights), torch.from_numpy(ids))
-        out = torch.empty_like(rows)
-        return lambda: (ops.cpu_fused_moe(out, rows, w13, w2, None, None, *routing, "silu", isa), out)[1]
 
-    return vllm.__version__, stage
+def sglang_experts(threads: int, int8: bool) -> tuple[str, Contender]:
+    """SGLang's CPU kernels, as vLLM's build holds them. Called directly, they need no AMX."""
+    import torch
+    import vllm
+    from vllm import _custom_ops as ops
+
+    if not hasattr(torch.ops._C, "fused_experts_cpu"):
+        raise Failed(f"vLLM's {torch.backends.cpu.get_cpu_capability()} library has no fused_experts_cpu")
+    torch.set_num_threads(threads)
+    tensors = _weights(int8)
+    w13, w2 = (torch.ops._C.convert_weight_packed(tensors.pop(name)) for name in SHAPES)
+    method = ops.CPUQuantMethod.INT8_W8A8 if int8 else ops.CPUQuantMethod.UNQUANT
+    scheme = method, tensors["w13_scale"], tensors["w2_scale"], None, None, None
+    return f"in vLLM {vllm.__version__}", _writing_to_output(
+        lambda out, x, weights, ids: ops.fused_experts_cpu(out, x, w13, w2, weights, ids, *scheme)
+    )
+
+
+def zentorch_experts(threads: int) -> tuple[str, Contender]:
+    import torch
+    import zentorch
+
+    torch.set_num_threads(threads)
+    w13, w2 = (_stack(name, torch.bfloat16) for name in SHAPES)
+    fused = torch.ops.zentorch.zentorch_fused_moe
+    stage = _writing_to_output(
+        lambda out, x, weights, ids: fused(out, x, w13, w2, None, None, weights, ids, False, "silu")
+    )
+
+    @cache
+    def warm_every_expert(tokens: int) -> None:
+        """An expert's first use is slower than the later ones."""
+        x, weights, _ = draw(tokens, 0)
+        for first in range(0, EXPERTS, tokens * TOP_K):
+            ids = (first + np.arange(tokens * TOP_K, dtype=np.int32)) % EXPERTS
+            stage(x, weights, ids.reshape(tokens, TOP_K))()
+
+    def stage_warm(x: np.ndarray, weights: np.ndarray, ids: np.ndarray) -> Callable[[], Any]:
+        warm_every_expert(len(x))
+        return stage(x, weights, ids)
+
+    return zentorch.__version__, stage_warm
 
 
 def transformers_experts(threads: int, implementation: str, dtype_name: str) -> tuple[str, Contender]:
@@ -116,17 +169,15 @@ def transformers_experts(threads: int, implementation: str, dtype_name: str) -> 
 
 
 class Ggml:
-    """The ggml inside the llama-cpp-python package, whose functions here take and return only words."""
+    """llama.cpp's tensor library, whose functions here take and return only words."""
 
     F32, Q8_0, I32, BF16 = 0, 8, 26, 30
 
     class Parameters(ctypes.Structure):
         _fields_ = (("bytes", ctypes.c_size_t), ("buffer", ctypes.c_void_p), ("no_alloc", ctypes.c_bool))
 
-    def __init__(self) -> None:
-        package = find_spec("llama_cpp")
-        assert package and package.origin, "llama-cpp-python is not installed in this environment"
-        self.library = ctypes.CDLL(str(Path(package.origin).with_name("lib") / "libggml.so"))
+    def __init__(self, library: str) -> None:
+        self.library = ctypes.CDLL(library)
 
     def __getattr__(self, name: str) -> Callable[..., int]:
         function = getattr(self.library, f"ggml_{name}")
@@ -137,9 +188,11 @@ class Ggml:
         return self.init(self.Parameters(size, None, False))
 
 
-def ggml_experts(threads: int, weight_type: int) -> tuple[str, Contender]:
+def ggml_experts(threads: int, weight_type: int, library: str) -> tuple[str, Contender]:
     """The graph that llama.cpp builds for the layer: three indexed products, SwiGLU, and a weighted sum of views."""
-    g = Ggml()
+    g = Ggml(library)
+    if os.uname().machine == "x86_64" and not g.cpu_has_avx2() & 1:
+        raise Failed("this ggml was not built natively, so it is no fair peer")
     backend = g.backend_cpu_init()
     g.backend_cpu_set_n_threads(backend, threads)
     storage = g.context(3 * EXPERTS * INTERMEDIATE * g.row_size(weight_type, HIDDEN) + (1 << 20))
@@ -176,14 +229,16 @@ def ggml_experts(threads: int, weight_type: int) -> tuple[str, Contender]:
             ctypes.memmove(g.get_data(tensor), array.tobytes(), array.nbytes)
         return lambda: (g.backend_graph_compute(backend, graph), out)[1]
 
-    assert os.uname().machine != "x86_64" or g.cpu_has_avx2() & 1, "this ggml was not built natively: no fair peer"
-    return f"llama-cpp-python {version('llama-cpp-python')}", stage
+    return ctypes.string_at(g.version()).decode(), stage
 
 
-CONTENDERS: dict[str, Callable[[int], tuple[str, Contender]]] = {
+CONTENDERS: dict[str, Callable[..., tuple[str, Contender]]] = {
     "hal bf16": partial(hal_experts, quant=None),
     "hal w8a8": partial(hal_experts, quant="w8a8"),
     "hal w8a16": partial(hal_experts, quant="w8a16"),
+    "zentorch bf16": zentorch_experts,
+    "sglang bf16": partial(sglang_experts, int8=False),
+    "sglang int8": partial(sglang_experts, int8=True),
     "vllm bf16": vllm_experts,
     "ggml q8_0": partial(ggml_experts, weight_type=Ggml.Q8_0),
     "ggml bf16": partial(ggml_experts, weight_type=Ggml.BF16),
@@ -195,8 +250,8 @@ CONTENDERS: dict[str, Callable[[int], tuple[str, Contender]]] = {
 }
 
 
-def start_contender(name: str, threads: int) -> tuple[str, Callable[..., Any]]:
-    release, stage = CONTENDERS[name](threads)
+def start_contender(name: str, **options: Any) -> tuple[str, Callable[..., Any]]:
+    release, stage = CONTENDERS[name](**options)
 
     def answer(tokens: int, seeds: list[int], rows: list[int]) -> Any:
         times = []
@@ -210,27 +265,5 @@ def start_contender(name: str, threads: int) -> tuple[str, Callable[..., Any]]:
     return release, answer
 
 
-def start_floors(threads: int) -> tuple[str, Callable[..., Any]]:
-    import torch
-
-    import hal
-    from hal.runtime.bench.floors import Floors
-
-    torch.set_num_threads(threads)
-    floors = Floors(hal.get_backend("cpu"), torch.bfloat16)
-    # The better of two, as the first has threads to wake.
-    probes = (floors.bytes_per_second, floors.flops_per_second)
-    return version("hal-ops"), lambda: [max(probe(), probe()) for probe in probes]
-
-
-def serve(name: str, threads: int) -> None:
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # libraries log to stdout
-    release, answer = start_floors(threads) if name == "floors" else start_contender(name, threads)
-    print(json.dumps(release), file=replies)
-    for line in sys.stdin:
-        print(json.dumps(answer(**json.loads(line))), file=replies)
-
-
 if __name__ == "__main__":
-    serve(sys.argv[1], int(sys.argv[2]))
+    serve(start_contender)

@@ -1,60 +1,61 @@
 """Times one Qwen3-30B-A3B expert layer on the CPU: hal beside outside peers and the floors. See docs/benchmarks.md.
 
-Each contender has a process of its own, stopped while the others run so that its threads do not spin. They take turns,
-on the same freshly drawn routing, after their output has been checked against float64.
+The contenders take turns, on the same freshly drawn routing, after their output has been checked against float64.
+Exits 1 if hal fails or misses a target.
 """
 
-import json
-import os
-import signal
 import subprocess
 import sys
+from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
-from typing import Annotated, Any
+from typing import Annotated
 
 import experts_contenders as layer
 import numpy as np
-import torch
+import report
 import typer
-from rich.console import Console
-from rich.table import Table
+from report import Standing, Target, is_hal
+from workers import Failed, Worker, attempt
 
-import hal
-
-DEFAULT = ["hal bf16", "hal w8a8", "hal w8a16", "transformers eager bf16", "transformers grouped_mm bf16"]
+SIZES = [1, 8, 64, 512, 2048]
+DEFAULT = [
+    *("hal bf16", "hal w8a8", "hal w8a16", "zentorch bf16", "sglang bf16", "sglang int8", "vllm bf16", "ggml q8_0"),
+    *("transformers grouped_mm bf16", "transformers grouped_mm fp32"),
+]
 WEIGHTS_PER_EXPERT = 3 * layer.HIDDEN * layer.INTERMEDIATE
 # Error over the result's size: int8 rounding gives about 0.02, and one wrong expert of eight about 0.3.
 TOLERANCE = 0.05
+# A peer sits out the later turns if a call takes this many seconds, and this many times as long as its best rival's.
+SLOW_SECONDS, FAR_BEHIND = 0.5, 2
+
+# The type that each of hal's contenders reads, and the type that it multiplies.
+OPERANDS = {"hal bf16": ("bfloat16", "bfloat16"), "hal w8a8": ("int8", "int8"), "hal w8a16": ("int8", "bfloat16")}
+FLOOR, BEST = "the floor", "the fastest peer"
+# hal's speed over that of the floor, of the fastest peer, or of the fastest in one package; by tokens.
+TARGETS: dict[str, dict[tuple[str, str], dict[int, float]]] = {
+    "AVX-512 BF16": {
+        ("hal bf16", FLOOR): {1: 0.9, 8: 0.9, 64: 0.85, 512: 0.72, 2048: 0.8},
+        ("hal bf16", BEST): {1: 1, 8: 1, 64: 1, 512: 1.1, 2048: 1},
+        ("hal w8a8", FLOOR): {1: 0.85, 8: 0.85, 64: 0.8, 512: 0.55},
+        ("hal w8a8", BEST): {512: 1.3},
+    },
+    "AVX2": {
+        ("hal bf16", FLOOR): {1: 0.8, 8: 0.8, 512: 0.65},
+        ("hal bf16", "vllm"): {1: 1.3, 8: 1.3, 64: 1.8, 512: 1.8},
+        ("hal bf16", "transformers"): {1: 1, 8: 1, 64: 1, 512: 1},
+        ("hal w8a8", FLOOR): {1: 0.75, 8: 0.75},
+        ("hal w8a8", "ggml"): {1: 1.2, 8: 1.2, 64: 1.2, 512: 1.2},
+        ("hal w8a16", FLOOR): {1: 0.75, 8: 0.75},
+    },
+}
 
 
-class Worker:
-    def __init__(self, name: str, python: str, threads: int, script: str = layer.__file__) -> None:
-        self.name = name
-        command = [python, script, name, str(threads)]
-        # Unbound threads that wake together often land on one core.
-        environment, pipe = {"OMP_PROC_BIND": "spread", **os.environ}, subprocess.PIPE
-        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment)
-
-    def wait_for_reply(self) -> Any:
-        assert self.process.stdout
-        if not (line := self.process.stdout.readline()):
-            sys.exit(f"{self.name} failed; its error is above")
-        self.process.send_signal(signal.SIGSTOP)
-        return json.loads(line)
-
-    def run(self, tokens: int, seeds: range, rows: list[int]) -> Any:
-        return self.ask(tokens=tokens, seeds=list(seeds), rows=rows)
-
-    def ask(self, **request: Any) -> Any:
-        self.process.send_signal(signal.SIGCONT)
-        print(json.dumps(request), file=self.process.stdin, flush=True)
-        return self.wait_for_reply()
-
-    def close(self) -> None:
-        self.process.kill()
-        self.process.communicate()
+def rivals(name: str) -> list[str]:
+    """The peers whose weights have at least as many bits."""
+    narrow = {"hal w8a8", "hal w8a16", "sglang int8", "ggml q8_0"}
+    return [peer for peer in layer.CONTENDERS if not is_hal(peer) and (name in narrow or peer not in narrow)]
 
 
 def expected_row(x: np.ndarray, weights: np.ndarray, ids: np.ndarray) -> np.ndarray:
@@ -65,74 +66,124 @@ def expected_row(x: np.ndarray, weights: np.ndarray, ids: np.ndarray) -> np.ndar
     return out
 
 
-def check(workers: list[Worker], tokens: int) -> None:
-    """Also the warm-up."""
-    rows = sorted({0, tokens // 2, tokens - 1})
-    inputs = layer.draw(tokens, 0)
+def check(workers: dict[str, Worker], tokens: int) -> dict[str, str]:
+    """Why each contender that fails does. Also the warm-up."""
+    rows, inputs, failures = sorted({0, tokens // 2, tokens - 1}), layer.draw(tokens, 0), dict[str, str]()
     want = np.stack([expected_row(*(array[row] for array in inputs)) for row in rows])
-    for worker in workers:
-        error = np.linalg.norm(worker.run(tokens, range(1), rows)["rows"] - want) / np.linalg.norm(want)
-        if not error < TOLERANCE:
-            sys.exit(f"{worker.name} is wrong at {tokens} tokens: off by {error:.3f} of the result's size")
+    for name, worker in workers.items():
+        with attempt(name, failures):
+            got = worker.ask(tokens=tokens, seeds=[0], rows=rows)["rows"]
+            if not (error := np.linalg.norm(got - want) / np.linalg.norm(want)) < TOLERANCE:
+                raise Failed(f"is wrong: off by {error:.2g} of the result's size")
+    return failures
 
 
-def race(workers: list[Worker], floors: Worker, tokens: int, rounds: int) -> dict[str, float]:
-    """Median milliseconds of each contender and floor."""
+def far_behind(name: str, times: dict[str, list[float]]) -> bool:
+    if is_hal(name) or name not in times:
+        return False
+    best = min(median(times[peer]) for peer in rivals(name) if peer in times)
+    return min(times[name]) > max(SLOW_SECONDS, FAR_BEHIND * best)
+
+
+def race(
+    workers: dict[str, Worker], floors: Worker, tokens: int, rounds: int, failures: dict[str, str]
+) -> dict[str, float]:
+    """Median milliseconds of each floor, and of each contender that does not fail."""
     calls = max(1, 16 // tokens)
-    times: dict[str, list[float]] = {worker.name: [] for worker in workers}
-    bandwidths, rates, experts_used = [], [], []
+    times: dict[str, list[float]] = defaultdict(list)
+    rates, experts_used = [], []
     for turn in range(rounds):
-        seeds = range(1 + turn * calls, 1 + (turn + 1) * calls)
+        seeds = list(range(1 + turn * calls, 1 + (turn + 1) * calls))
         experts_used += [len(np.unique(layer.draw(tokens, seed)[2])) for seed in seeds]
-        for worker in workers:
-            bandwidth, rate = floors.ask()
-            bandwidths.append(bandwidth)
-            rates.append(rate)
-            times[worker.name] += worker.run(tokens, seeds, [])["times"]
-    one_byte_each = median(experts_used) * WEIGHTS_PER_EXPERT / median(bandwidths)
-    times["floor: read bf16"], times["floor: read int8"] = [2 * one_byte_each], [one_byte_each]
-    times["floor: fp32 FMA"] = [2 * tokens * layer.TOP_K * WEIGHTS_PER_EXPERT / median(rates)]
-    return {name: round(median(spent) * 1e3, 3) for name, spent in times.items()}
+        for name, worker in workers.items():
+            rates.append(floors.ask())
+            if name not in failures and not far_behind(name, times):
+                with attempt(name, failures):
+                    spent = worker.ask(tokens=tokens, seeds=seeds, rows=[])["times"]
+                    times[name] += spent
+    seconds = {name: median(spent) for name, spent in times.items() if name not in failures}
+    rate = {key: median(each[key] for each in rates) for key in rates[0]}
+    for operand, size in (("bfloat16", 2), ("int8", 1)):
+        seconds[f"floor: read {operand}"] = size * median(experts_used) * WEIGHTS_PER_EXPERT / rate["read"]
+        seconds[f"floor: multiply {operand}"] = 2 * tokens * layer.TOP_K * WEIGHTS_PER_EXPERT / rate[operand]
+    return {name: round(spent * 1e3, 3) for name, spent in seconds.items()}
+
+
+def standing(times: dict[str, float], name: str, package: str = "") -> Standing:
+    read, multiplied = OPERANDS[name]
+    floor = max(times[f"floor: read {read}"], times[f"floor: multiply {multiplied}"])
+    return report.standing(times, name, floor, [peer for peer in rivals(name) if peer.startswith(package)])
+
+
+def targets(results: dict[int, dict[str, float]]) -> list[Target]:
+    found = []
+    for (name, other), goals in TARGETS.get(report.instructions(), {}).items():
+        for tokens, times in results.items():
+            if tokens in goals and name in times:
+                own = standing(times, name, "" if other in (FLOOR, BEST) else other)
+                measured = own.of_floor if other == FLOOR else own.over_peer
+                found.append(Target(f"{name} over {other}, T={tokens}", measured, goals[tokens]))
+    return found
+
+
+def packaged_ggml(python: Path) -> Path:
+    code = "from importlib.util import find_spec; print(find_spec('llama_cpp').origin)"
+    found = subprocess.run([python, "-c", code], capture_output=True, text=True)
+    if found.returncode:
+        raise typer.BadParameter(f"{python} has no llama-cpp-python")
+    return Path(found.stdout.strip()).with_name("lib") / "libggml.so"
 
 
 def main(
-    vllm_python: Annotated[Path | None, typer.Option(exists=True, help="A Python that has vLLM's CPU build.")] = None,
-    ggml_python: Annotated[Path | None, typer.Option(exists=True, help="A Python that has llama-cpp-python.")] = None,
+    vllm_python: Annotated[
+        Path | None, typer.Option(exists=True, help="A Python that has vLLM's CPU build, which holds SGLang's kernels.")
+    ] = None,
+    zentorch_python: Annotated[Path | None, typer.Option(exists=True, help="A Python that has zentorch.")] = None,
+    ggml_library: Annotated[Path | None, typer.Option(exists=True, help="libggml.so, built natively.")] = None,
+    ggml_python: Annotated[Path | None, typer.Option(exists=True, help="Or a Python with llama-cpp-python.")] = None,
     contender: Annotated[list[str] | None, typer.Option(help=f"Repeatable: {', '.join(layer.CONTENDERS)}.")] = None,
-    tokens: Annotated[list[int] | None, typer.Option(min=1, help="Repeatable; by default 1, 8, 64 and 512.")] = None,
+    tokens: Annotated[list[int] | None, typer.Option(min=1, help=f"Repeatable; by default {SIZES}.")] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Turns for each contender at 512 tokens; more with fewer.")] = 3,
     output: Annotated[Path | None, typer.Option(help="Write the results here as JSON.")] = None,
 ) -> None:
-    pythons = {"hal": sys.executable, "transformers": sys.executable, "vllm": vllm_python, "ggml": ggml_python}
-    names = contender or DEFAULT + ["vllm bf16"] * bool(vllm_python) + ["ggml q8_0"] * bool(ggml_python)
-    for name in names:
+    ggml_library = ggml_library or (ggml_python and packaged_ggml(ggml_python))
+    # The option that each outside package needs, and the Python that then runs it.
+    outside = {
+        "vllm": ("--vllm-python", vllm_python),
+        "sglang": ("--vllm-python", vllm_python),
+        "zentorch": ("--zentorch-python", zentorch_python),
+        "ggml": ("--ggml-library", ggml_library and sys.executable),
+    }
+    pythons = {}
+    for name in contender or DEFAULT:
         if name not in layer.CONTENDERS:
             raise typer.BadParameter(f"{name!r} is not one of: {', '.join(layer.CONTENDERS)}")
-        if not pythons[name.split()[0]]:
-            raise typer.BadParameter(f"{name} needs --{name.split()[0]}-python")
-    backend, threads, counts = hal.get_backend("cpu"), torch.get_num_threads(), tokens or [1, 8, 64, 512]
+        option, python = outside.get(name.split()[0], ("", sys.executable))
+        if python:
+            pythons[name] = python
+        elif contender:
+            raise typer.BadParameter(f"{name} needs {option}")
 
+    threads, results, failures = report.thread_count(), {}, {}
     with ExitStack() as cleanup:
-        workers = []
-        for name in names:
-            workers.append(Worker(name, str(pythons[name.split()[0]]), threads))
-            cleanup.callback(workers[-1].close)
-        versions = {worker.name: worker.wait_for_reply() for worker in workers}
-        floors, results = Worker("floors", sys.executable, threads), {}
-        cleanup.callback(floors.close)
-        floors.wait_for_reply()
-        for count in counts:
-            check(workers, count)
-            results[count] = race(workers, floors, count, rounds * (1 if count > 64 else 2 if count > 8 else 4))
+        workers = {}
+        for name, python in pythons.items():
+            options = {"library": str(ggml_library.resolve())} if name.startswith("ggml") else {}
+            workers[name] = cleanup.enter_context(Worker(python, layer.__file__, name=name, threads=threads, **options))
+        for worker in workers.values():
+            worker.wait_until_ready()
+        floors = cleanup.enter_context(Worker.of_floors(threads, "bfloat16", "int8"))
+        for count in tokens or SIZES:
+            failures[count] = check(workers, count)
+            turns = rounds * (1 if count > 64 else 2 if count > 8 else 4)
+            results[count] = race(workers, floors, count, turns, failures[count])
 
-    table = Table("median ms", *(f"T={count}" for count in counts), box=None)
-    for name in results[counts[0]]:
-        table.add_row(name, *(f"{results[count][name]:.2f}" for count in counts))
-    Console().print(table)
-    if output:
-        target = backend.capabilities.target
-        about = {"format_version": 1, "processor": target.chip, "kernels": target.sdk, "threads": threads}
-        output.write_text(json.dumps(about | {"versions": versions, "median_ms": results}, indent=2) + "\n")
+    standings = {
+        name: {count: standing(times, name) for count, times in results.items() if name in times}
+        for name in filter(is_hal, workers)
+    }
+    versions = {name: worker.version for name, worker in workers.items()}
+    report.finish("median_ms", results, failures, standings, targets(results), output, versions=versions)
 
 
 if __name__ == "__main__":

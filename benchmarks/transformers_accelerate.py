@@ -11,6 +11,7 @@ from itertools import pairwise
 from pydoc_data.topics import topics
 from typing import Any
 
+import report
 import torch
 import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -18,6 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from hal.integrations.transformers import accelerate, restore
 
 TOPICS = ("objects", "exceptions", "naming", "function")  # prose from Python's own manual
+TARGETS = {"prefill": 4, "decode": 2.3}  # over stock, on AVX2
 
 
 class Clock:
@@ -85,6 +87,9 @@ def main(
     stock, fast = ([statistics.median(column) for column in zip(*rows, strict=True)] for rows in results.values())
     for phase, before, after in zip(("prefill", "decode"), stock, fast, strict=True):
         print(f"{phase:8} stock {before:6.1f} tokens/s  accelerated {after:6.1f} tokens/s  {after / before:.1f}x")
+        if report.instructions() == "AVX2":
+            print(f"{'':8} {report.Target(phase, after / before, TARGETS[phase]).verdict}: {TARGETS[phase]}x")
+    print(report.heading())
 
 
 if __name__ == "__main__":

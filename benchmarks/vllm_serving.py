@@ -29,6 +29,7 @@ ON_LOOPBACK = {
 }
 # Sequences, prompt tokens and decode steps. With no decode steps, the prefill is what is timed.
 WORKLOADS = {"prefill, 128 tokens": (1, 128, 0), "decode, 1 sequence": (1, 8, 12), "decode, 8 sequences": (8, 2, 4)}
+TARGET = 1.5  # HAL_VLLM=1 over stock in every workload, with eager engines on AVX2
 
 
 def engine(model: str, setting: str, compiled: bool, pipe: Connection) -> None:
@@ -60,6 +61,8 @@ def main(
     compiled: bool = False,
     rounds: int = 3,
 ) -> None:
+    import report  # not at the top: an engine's process must set its environment before it imports torch
+
     context, engines = multiprocessing.get_context("spawn"), {}
 
     def ask(name: str, workload: tuple[int, int, int], seed: int) -> float:
@@ -88,6 +91,10 @@ def main(
                 for name, speed in zip([*engines][1:], rest, strict=True)
             )
             print(f"{label:20} stock {stock:.1f} tokens/s  " + "  ".join(cells), flush=True)
+            if "1" in engines and not compiled and report.instructions() == "AVX2":
+                gain = rest[[*engines].index("1") - 1] / stock
+                print(f"{'':20} {report.Target(label, gain, TARGET).verdict}: {TARGET}x", flush=True)
+        print(report.heading())
     finally:
         for process, _ in engines.values():
             process.kill()
