@@ -22,8 +22,8 @@ from rich.console import Console
 from rich.table import Table
 
 import hal
-from hal.runtime.bench import SUITES, Case, Options
-from hal.runtime.bench.attention import _attention_spec, attention_case
+from hal.ops.sample import Step
+from hal.runtime.bench.case import Case, Options, cases, cases_of, layer_specs
 from hal.runtime.bench.timing import agree
 
 Call = Callable[[], Any]
@@ -90,15 +90,16 @@ class Race:
     def cases(self) -> Iterator[Case]:
         """Those with targets first, in case time runs out."""
         backend, options = self.backend, self.plan.options
-        yield from SUITES["experts"].cases(backend, options)
-        attention = backend.build(_attention_spec(options.shape, options.dtype))
+        yield from cases("experts", backend, options)
+        steps = {}
         for sequences, queries, keys in self.plan.steps:
             name = f"decode {sequences} x {keys}" if queries == 1 else f"prefill {keys}"
-            yield attention_case(attention, name, sequences, queries, keys)
+            steps[name] = Step(queries, sequences, keys - queries)
+        yield from cases_of(backend, layer_specs("attention", options)[0], steps)
         ends = replace(options, tokens=tuple(dict.fromkeys((options.tokens[0], options.tokens[-1]))))
         for op in "moe", "router", "linear", "norm", "qkv", "deltanet":
-            yield from SUITES[op].cases(backend, ends)
-        yield from SUITES["experts"].cases(backend, replace(ends, quants=("w8a8", "w8a16")))
+            yield from cases(op, backend, ends)
+        yield from cases("experts", backend, replace(ends, quants=("w8a8", "w8a16")))
 
     def run(self, case: Case) -> Row:
         op, draw = case.op, case.draw()
@@ -110,7 +111,7 @@ class Race:
         row.from_torch = list(makers)
         makers |= gpu_peers.OTHERS.get(kind, {}) if plain else {}
 
-        ours = partial(case.call or op, *draw.arguments)
+        ours = partial(op, *draw.arguments)
         expected = case.comparable(ours())
         calls = {OURS: partial(self.backend.capture(ours), None)}
         for name, make in makers.items():

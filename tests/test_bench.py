@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import hal
 from hal.cli import app
 from hal.runtime import bench as _bench
-from hal.runtime.bench import feed_forward, floors, timing
+from hal.runtime.bench import floors, timing
 
 QUICK = ["bench", "--backend", "cpu", "--model", "tiny", "--seconds", "0"]
 
@@ -47,11 +47,8 @@ def test_the_floor_is_the_larger_of_reading_and_multiplying(monkeypatch):
 
 
 def test_a_wrong_result_is_flagged_and_exits_1(monkeypatch):
-    def cases(backend, options):
-        for case in feed_forward.NORM.cases(backend, options):
-            yield replace(case, call=lambda x, op=case.op: op(x) * 1.2)
-
-    monkeypatch.setitem(_bench.SUITES, "norm", replace(feed_forward.NORM, cases=cases))
+    right = hal.Norm.__call__
+    monkeypatch.setattr(hal.Norm, "__call__", lambda op, x, **others: right(op, x) * 1.2)
     result = CliRunner().invoke(app, [*QUICK, "--op=norm", "--tokens=3"])
     assert result.exit_code == 1 and "torch DISAGREES" in result.stdout
 
@@ -66,5 +63,5 @@ def test_a_bad_option_exits_2(argument):
 
 
 def test_an_unknown_op_lists_the_known_ones():
-    with pytest.raises(hal.InvalidInput, match="op is 'softmax'; expected one of: experts, moe"):
+    with pytest.raises(hal.InvalidInput, match="op is 'softmax'; expected one of: router, experts, moe"):
         _bench.run(hal.get_backend("cpu"), ["softmax"], _bench.Options())

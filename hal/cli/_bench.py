@@ -1,7 +1,7 @@
 """`hal bench`."""
 
 from enum import Enum
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -61,7 +61,14 @@ def bench(
     progress = Console(stderr=True)
 
     if tune or tune_for:
-        progress.print(_bench.tune(chosen, options, tune_for, tokens), highlight=False, markup=False, soft_wrap=True)
+        specs: list[hal.Spec[Any]] = []
+        if tune_for:
+            from hal.models import model_specs
+
+            for scheme in options.quants:
+                for layer in model_specs(tune_for, dtype=options.dtype, quant=scheme).layers:
+                    specs += layer.values()
+        progress.print(_bench.tune(chosen, options, specs, tokens), highlight=False, markup=False, soft_wrap=True)
 
     def announce(case: _bench.Case) -> None:
         # No spinner: its thread would take processor time from the kernels.

@@ -7,6 +7,7 @@ from hal.core.kernel import Kernel, Offer
 from hal.core.limits import Limit, all_options
 from hal.core.op import Op
 from hal.core.spec import Spec
+from hal.ops.sample import Sample
 
 PORTABLE = "portable"
 
@@ -18,6 +19,7 @@ class OpDefinition:
     op_type: type[Op[Any, Any]]
     portable: tuple[Offer, ...]
     """The kernels that end every backend's list for this op, best first. `portable_offer` makes one."""
+    sample_type: type[Sample[Any]]
 
     @property
     def spec_type(self) -> type[Spec[Any]]:

@@ -7,39 +7,50 @@ from stevedore.named import NamedExtensionManager
 
 from hal.core.errors import InvalidInput
 from hal.core.limits import one_of
+from hal.core.random import Random
 from hal.core.spec import Spec
 from hal.ops.attention.portable import PortableAttention
+from hal.ops.attention.sample import AttentionSample
 from hal.ops.attention.spec import Attention
 from hal.ops.definition import OpDefinition, portable_offer
 from hal.ops.deltanet.portable import PortableDeltaNet
+from hal.ops.deltanet.sample import DeltaNetSample
 from hal.ops.deltanet.spec import DeltaNet
 from hal.ops.experts.portable import PortableExperts
+from hal.ops.experts.sample import ExpertsSample
 from hal.ops.experts.spec import Experts
 from hal.ops.linear.portable import PortableLinear
+from hal.ops.linear.sample import LinearSample
 from hal.ops.linear.spec import Linear
 from hal.ops.moe.portable import ComposedMoE
+from hal.ops.moe.sample import MoESample
 from hal.ops.moe.spec import MoE
 from hal.ops.norm.portable import PortableNorm
+from hal.ops.norm.sample import NormSample
 from hal.ops.norm.spec import Norm
 from hal.ops.qkv.portable import ComposedQKV, PortableQKV
+from hal.ops.qkv.sample import QKVSample
 from hal.ops.qkv.spec import QKV
 from hal.ops.router.portable import PortableRouter
+from hal.ops.router.sample import RouterSample
 from hal.ops.router.spec import Router
+from hal.ops.sample import Sample
 
 GROUP = "hal.ops"
 
 _BUILT_IN = (
-    OpDefinition(Router, (portable_offer(PortableRouter),)),
-    OpDefinition(Experts, (portable_offer(PortableExperts),)),
-    OpDefinition(MoE, (portable_offer(ComposedMoE),)),
-    OpDefinition(Linear, (portable_offer(PortableLinear),)),
-    OpDefinition(Norm, (portable_offer(PortableNorm),)),
-    OpDefinition(Attention, (portable_offer(PortableAttention),)),
+    OpDefinition(Router, (portable_offer(PortableRouter),), RouterSample),
+    OpDefinition(Experts, (portable_offer(PortableExperts),), ExpertsSample),
+    OpDefinition(MoE, (portable_offer(ComposedMoE),), MoESample),
+    OpDefinition(Linear, (portable_offer(PortableLinear),), LinearSample),
+    OpDefinition(Norm, (portable_offer(PortableNorm),), NormSample),
+    OpDefinition(Attention, (portable_offer(PortableAttention),), AttentionSample),
     OpDefinition(
         QKV,
         (portable_offer(ComposedQKV), portable_offer(PortableQKV, projected=one_of(True), output_gate=one_of(False))),
+        QKVSample,
     ),
-    OpDefinition(DeltaNet, (portable_offer(PortableDeltaNet),)),
+    OpDefinition(DeltaNet, (portable_offer(PortableDeltaNet),), DeltaNetSample),
 )
 
 
@@ -70,3 +81,7 @@ def definition_of(spec: Spec[Any]) -> OpDefinition:
         f"{type(spec).__name__} is the spec of no op that hal knows ({', '.join(known)}); "
         f"a package adds an op through a {GROUP!r} entry point"
     )
+
+
+def sample_of(spec: Spec[Any], random: Random | None = None) -> Sample[Any]:
+    return definition_of(spec).sample_type(spec, random or Random())

@@ -15,7 +15,11 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 import hal
-from hal_backends.cuda import CudaPlugin, _workload
+from hal.core.random import Random
+from hal.ops.registry import sample_of
+from hal.ops.sample import BatchSample
+from hal.testing import sample_op
+from hal_backends.cuda import CudaPlugin
 from hal_backends.cuda._gpu import Gpu
 from hal_backends.cuda._interpreter.executor import GRID_LIMITS
 from hal_backends.cuda._tiles import CHIPS, Chip
@@ -96,6 +100,30 @@ class AbsentDriver(NamedTuple):
         return 0
 
 
+def call_with_shapes_alone(op, tokens, context):
+    """A prompt and a decode step. Their tables are never filled, which at a million sequences would take minutes."""
+    sample = sample_of(op.spec, Random(device=op.device))
+    inputs = {name: value for name, value in sample.inputs(tokens).items() if name not in ("k", "v")}
+    if not isinstance(sample, BatchSample):
+        sample.call(op, inputs)
+        return
+    indices = functools.partial(torch.empty, dtype=torch.int32, device=op.device)
+    for sequences in {1, tokens}:
+        block_size = sample.block_size or 16
+        width = -(-max(context, tokens // sequences) // block_size)
+        batch = hal.Batch.from_tensors(
+            query_start=indices(sequences + 1),
+            kv_lens=indices(sequences),
+            block_table=indices(sequences, width),
+            slots=indices(tokens),
+            positions=indices(tokens),
+            state_slots=indices(sequences),
+            block_size=block_size,
+            decode_only=sequences == tokens,
+        )
+        sample.call(op, inputs, sample.new_pool(op, sequences * width if sample.block_size else sequences), batch)
+
+
 class CompilingGpu(Gpu):
     def __init__(self, chip, folder):
         super().__init__(torch.device("meta"), chip)
@@ -122,11 +150,10 @@ class CompilingGpu(Gpu):
         plugin.gpu = lambda target: self
         backend = hal.Backend("cuda", plugin, plugin.known_targets()["h100"], strict=True)
         backend.device = self.device
-        for op in map(functools.partial(_workload.build, backend), specs):
+        for op in map(functools.partial(sample_op, backend), specs):
             for tokens in token_counts:
                 for context in (16, 2048) if isinstance(op, hal.Attention) else (2048,):
-                    for call in _workload.calls(op, tokens, context):
-                        call()
+                    call_with_shapes_alone(op, tokens, context)
             if isinstance(op, hal.Attention):
                 rows = self.empty(3, op.spec.num_kv_heads, op.spec.head_dim, dtype=op.spec.dtype)
                 op.new_cache(4).write(rows, rows, self.empty(3, dtype=torch.int64))

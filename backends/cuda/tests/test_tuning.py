@@ -122,7 +122,9 @@ def test_hal_bench_hands_its_specs_to_the_backend(monkeypatch, tmp_path):
         raise hal.Unsupported(f"{[spec.op for spec in specs]} {token_counts}")  # which spares the benchmark
 
     monkeypatch.setattr(hal.vendor.Plugin, "tune", tune)
-    assert "['moe', 'linear', 'attention'] [3]" in str(CliRunner().invoke(app, [*command, "--tune"]).exception)
+    assert "'moe', 'linear', 'norm', 'attention', 'qkv', 'deltanet'] [3]" in str(
+        CliRunner().invoke(app, [*command, "--tune"]).exception
+    )
     config = tmp_path / "config.json"
     sizes = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
     config.write_text(json.dumps({"model_type": "mixtral", "num_hidden_layers": 3, **sizes}))

@@ -4,47 +4,38 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-import hal
-from hal.runtime.bench import attention, feed_forward
-from hal.runtime.bench.case import Case, Options, Suite
+from hal.core.errors import InvalidInput, Unsupported
+from hal.ops.registry import definitions
+from hal.runtime.backend import Backend
+from hal.runtime.bench.case import Case, Options, cases, smallest_call
 from hal.runtime.bench.floors import Floors
 from hal.runtime.bench.report import Report, Result
 from hal.runtime.bench.timing import call_overhead, measure
 from hal.runtime.bench.tuning import tune
 
-__all__ = ["SUITES", "Case", "Options", "run", "tune"]
-
-SUITES: dict[str, Suite] = {
-    "experts": feed_forward.EXPERTS,
-    "moe": feed_forward.MOE,
-    "router": feed_forward.ROUTER,
-    "linear": feed_forward.LINEAR,
-    "norm": feed_forward.NORM,
-    "attention": attention.ATTENTION,
-    "qkv": attention.QKV,
-    "deltanet": attention.DELTANET,
-}
+__all__ = ["Case", "Options", "run", "tune"]
 
 
 def run(
-    backend: hal.Backend, ops: Sequence[str], options: Options, on_case: Callable[[Case], None] = lambda case: None
+    backend: Backend, ops: Sequence[str], options: Options, on_case: Callable[[Case], None] = lambda case: None
 ) -> Report:
-    if unknown := [op for op in ops if op not in SUITES]:
-        raise hal.InvalidInput(f"op is {unknown[0]!r}; expected one of: {', '.join(SUITES)}")
+    known = definitions()
+    if unknown := [op for op in ops if op not in known]:
+        raise InvalidInput(f"op is {unknown[0]!r}; expected one of: {', '.join(known)}")
     floors = Floors(backend, options.dtype)
     results: list[Result] = []
     overhead, skipped = {}, {}
 
-    def cases(op: str) -> Iterator[Case]:
+    def supported_cases(op: str) -> Iterator[Case]:
         try:
-            overhead[op] = call_overhead(SUITES[op].smallest_call(backend, options), backend)
-            yield from SUITES[op].cases(backend, options)
-        except hal.Unsupported as error:
+            overhead[op] = call_overhead(smallest_call(op, backend, options), backend)
+            yield from cases(op, backend, options)
+        except Unsupported as error:
             skipped[op] = str(error)
 
     with torch.inference_mode():
-        for op in dict.fromkeys(ops or SUITES):
-            for case in cases(op):
+        for op in dict.fromkeys(ops or known):
+            for case in supported_cases(op):
                 on_case(case)
                 results.append(measure(case, backend, floors, options))
                 del case  # or its weights would outlive the making of the next case's

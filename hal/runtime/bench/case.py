@@ -1,32 +1,30 @@
-"""What a suite hands to the timer."""
+"""What is timed: an op's calls at a model's sizes, from the op's own description."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 
-import hal
-
-
-@dataclass(frozen=True)
-class Shape:
-    """The sizes of one model's layer."""
-
-    hidden: int
-    intermediate: int
-    experts: int
-    top_k: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-
+from hal.core.op import Op
+from hal.core.spec import Spec
+from hal.ops.registry import definitions, sample_of
+from hal.ops.sample import BatchSample, Shape, Step, Tensors
+from hal.runtime.backend import Backend
+from hal.runtime.samples.calls import sample_call, sample_weights
 
 SHAPES = {
-    "qwen3-30b-a3b": Shape(hidden=2048, intermediate=768, experts=128, top_k=8, heads=32, kv_heads=4, head_dim=128),
-    "granite-1b-a400m": Shape(hidden=1024, intermediate=512, experts=32, top_k=8, heads=16, kv_heads=8, head_dim=64),
-    "tiny": Shape(hidden=128, intermediate=128, experts=8, top_k=2, heads=4, kv_heads=2, head_dim=64),
+    shape.name: shape
+    for shape in (
+        Shape("qwen3-30b-a3b", hidden=2048, intermediate=768, experts=128, top_k=8, heads=32, kv_heads=4, head_dim=128),
+        Shape(
+            "granite-1b-a400m", hidden=1024, intermediate=512, experts=32, top_k=8, heads=16, kv_heads=8, head_dim=64
+        ),
+        Shape("tiny", hidden=128, intermediate=128, experts=8, top_k=2, heads=4, kv_heads=2, head_dim=64),
+    )
 }
+_SMALLEST = Shape("smallest", hidden=16, intermediate=16, experts=2, top_k=1, heads=1, kv_heads=1, head_dim=16)
 
 
 @dataclass(frozen=True)
@@ -57,19 +55,50 @@ class Draw:
 
 @dataclass(frozen=True)
 class Case:
-    op: hal.Op[Any, Any]
+    op: Op[Any, Any]
     name: str
     draw: Callable[[], Draw]
     baselines: Mapping[str, Callable[..., Any]]
     """Each takes the op's arguments and returns what it returns."""
-    call: Callable[..., Any] | None = None
-    """Calls the op, where `op(*arguments)` will not do."""
-    comparable: Callable[[Any], torch.Tensor] = lambda result: result
+    comparable: Callable[[Any], torch.Tensor]
     """Turns a result, the op's or a baseline's, into one tensor whose rows can be compared."""
 
 
-@dataclass(frozen=True)
-class Suite:
-    cases: Callable[[hal.Backend, Options], Iterator[Case]]
-    smallest_call: Callable[[hal.Backend, Options], Callable[[], object]]
+def layer_specs(op: str, options: Options) -> list[Spec[Any]]:
+    """One for each weight format that makes a difference to the op."""
+    sample_type = definitions()[op].sample_type
+    return list(dict.fromkeys(sample_type.layer(options.shape, options.dtype, quant) for quant in options.quants))
+
+
+def cases(op: str, backend: Backend, options: Options) -> Iterator[Case]:
+    for spec in layer_specs(op, options):
+        yield from cases_of(backend, spec, sample_of(spec).steps(options.shape, options.tokens))
+
+
+def cases_of(backend: Backend, spec: Spec[Any], steps: Mapping[str, Step]) -> Iterator[Case]:
+    weights, traits = sample_weights(spec, device=backend.device), spec.traits()
+    op = backend.build(spec, **weights)
+    precision = traits.get("quant") or traits.get("dtype", "float32")
+    for name, step in steps.items():
+        yield _case(op, weights, f"{precision}, {name}", step)
+
+
+def smallest_call(op: str, backend: Backend, options: Options) -> Callable[[], object]:
     """A call with next to no work in it, whose time is the overhead."""
+    # A CPU works while the caller waits, so only there must the sizes be the very smallest.
+    shape = _SMALLEST if backend.device.type == "cpu" else SHAPES["tiny"]
+    spec = definitions()[op].sample_type.layer(shape, options.dtype, None)
+    return sample_call(backend.build(spec, **sample_weights(spec, device=backend.device)), 1, context=1)
+
+
+def _case(op: Op[Any, Any], weights: Tensors, name: str, step: Step) -> Case:
+    sample = sample_of(op.spec)
+    operands = torch.int8 if op.spec.traits().get("quant") == "w8a8" else None
+
+    def afresh() -> Draw:
+        arguments = sample_call(op, step.tokens, sequences=step.sequences, context=step.context).args
+        return Draw(arguments, *sample.cost(weights, arguments), operands)
+
+    # Each round gets other rows, as their values may decide the work. A pool is too large for that.
+    draw = cache(afresh) if isinstance(sample, BatchSample) else afresh
+    return Case(op, name, draw, sample.baselines(op, weights, draw().arguments), sample.comparable)

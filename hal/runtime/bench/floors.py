@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-import hal
+from hal.runtime.backend import Backend
 
 Probe = Callable[[Any], object]
 
@@ -21,7 +21,7 @@ _PRODUCTS = 4
 class Floors:
     """A backend's own probes compete with torch's, so a floor can only get harder to reach."""
 
-    def __init__(self, backend: hal.Backend, dtype: torch.dtype) -> None:
+    def __init__(self, backend: Backend, dtype: torch.dtype) -> None:
         self._synchronize = backend.synchronize
         on_cpu = backend.device.type == "cpu"
         # On a CPU, turns through more memory than any last-level cache holds.

@@ -6,7 +6,7 @@ from time import perf_counter
 
 import torch
 
-import hal
+from hal.runtime.backend import Backend
 from hal.runtime.bench.case import Case, Options
 from hal.runtime.bench.floors import Floors
 from hal.runtime.bench.report import Result
@@ -15,8 +15,8 @@ _OURS = "hal"
 _MOST_ROUNDS, _FEWEST_ROUNDS = 60, 3
 
 
-def measure(case: Case, backend: hal.Backend, floors: Floors, options: Options) -> Result:
-    contenders = {_OURS: case.call or case.op, **(case.baselines if options.baselines else {})}
+def measure(case: Case, backend: Backend, floors: Floors, options: Options) -> Result:
+    contenders = {_OURS: case.op, **(case.baselines if options.baselines else {})}
     arguments = case.draw().arguments
     outputs = {name: case.comparable(call(*arguments)) for name, call in contenders.items()}  # also the warm-up
     disagree = [name for name, output in outputs.items() if not agree(outputs[_OURS], output)]
@@ -69,7 +69,7 @@ def agree(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     return bool(((ours - theirs).norm(dim=1) <= 0.05 * theirs.norm(dim=1)).double().mean() >= 0.5)
 
 
-def call_overhead(call: Callable[[], object], backend: hal.Backend) -> float:
+def call_overhead(call: Callable[[], object], backend: Backend) -> float:
     """Microseconds of host time for a call with next to no work in it."""
     call()
     batches = []

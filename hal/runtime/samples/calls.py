@@ -1,183 +1,110 @@
-"""Seeded calls of any op, with NaN wherever the contract allows it."""
+"""Weights and calls for any op, from the op's own description."""
 
 import math
-from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from hal.core.batch import Batch, Bucket
 from hal.core.op import Op
-from hal.ops.attention.cache import KVCache, allocate
-from hal.ops.attention.spec import Attention, AttentionSpec
-from hal.ops.deltanet.spec import DeltaNet
-from hal.ops.experts.spec import Experts
-from hal.ops.linear.spec import Linear
-from hal.ops.moe.spec import MoE
-from hal.ops.norm.spec import Norm
-from hal.ops.qkv.spec import QKV
-from hal.ops.router.spec import Router, RouterSpec
+from hal.core.random import Random
+from hal.core.spec import Spec
+from hal.ops.registry import sample_of
+from hal.ops.sample import BatchSample, Sample, Tensors
+from hal.ops.sample_sequences import Sequences
 from hal.runtime.graph_runner import GraphRunner
-from hal.runtime.samples.weights import VOCABULARY, Random
 
 Mode = Literal["eager", "padded", "replayed"]
 _PADDING = 3
-# Fills a cache that padding rows must not reach. NaN would hide a stray write, since those rows hold NaN too.
-_UNWRITTEN = 1024.0
+_CONTEXTS = (133, 0, 5, 31)
 
 
-def run_sample(
-    op: Op[Any, Any], tokens: int, *, seed: int = 0, decode: bool = False, mode: Mode = "eager"
-) -> dict[str, Tensor]:
+def sample_weights(spec: Spec[Any], *, seed: int = 0, device: torch.device | str = "cpu") -> Tensors:
+    """Every tensor that `build` takes for `spec`, scaled so that activations stay near 1."""
+    return _weights(spec, Random(seed), device)
+
+
+def sample_op(backend: Any, spec: Spec[Any]) -> Any:
+    """The op with random weights, made on its device: a real layer takes long to fill on the host."""
+    return backend.build(spec, **_weights(spec, Random(device=backend.device), backend.device))
+
+
+def sample_call(op: Op[Any, Any], tokens: int, *, sequences: int = 1, context: int = 0) -> partial[Any]:
+    """A call as a model makes it, on random inputs, to time: `tokens` for each sequence, after `context` others."""
+    sample = sample_of(op.spec, Random(device=op.device))
+    inputs = sample.inputs(tokens * sequences)
+    if not isinstance(sample, BatchSample):
+        return sample.bind(op, inputs)
+    step = Sequences([tokens] * sequences, [context + tokens] * sequences, sample.block_size)
+    step.positions = sample.positions(tokens * sequences)
+    return sample.bind(op, inputs, *sample.stage(op, step, sample.pools(step)))
+
+
+def run_sample(op: Op[Any, Any], tokens: int, *, seed: int = 0, decode: bool = False, mode: Mode = "eager") -> Tensors:
     """Call `op` on inputs that its spec and these arguments fix. Returns results and written state, on the CPU.
 
     Ops that take a batch get up to three sequences, or with `decode` one a token. "padded" adds padding rows, and
     "replayed" goes through a graph. Results are comparable between modes, and between backends whatever block size and
     layout each has chosen.
     """
-    sample = _Sample(op, tokens, Random(seed, op.device), decode, mode)
-    return {name: value.cpu() for name, value in getattr(sample, op.spec.op)(op).items()}
+    sample = sample_of(op.spec, Random(seed))
+    if not isinstance(sample, BatchSample):
+        return sample.trial(op, tokens, partial(_run, sample, op, mode, tokens))
+    uneven = [count for count in (tokens // 3, tokens // 4, tokens - tokens // 3 - tokens // 4) if count]
+    queries = [1] * tokens if decode else uneven
+    keys = [count + _CONTEXTS[index % len(_CONTEXTS)] for index, count in enumerate(queries)]
+    # Pools come last, as how many values they draw depends on the block size.
+    step = Sequences(queries, keys, sample.block_size, positions=sample.positions(tokens))
+    return sample.trial(op, tokens, partial(_run_with_pool, sample, op, mode, step))
 
 
-class _Sample:
-    """One method for each op, named after it."""
-
-    def __init__(self, op: Op[Any, Any], tokens: int, random: Random, decode: bool, mode: Mode) -> None:
-        self.op, self.tokens, self.random, self.mode = op, tokens, random, mode
-        uneven = [count for count in (tokens // 3, tokens // 4, tokens - tokens // 3 - tokens // 4) if count]
-        self.query_lens = [1] * tokens if decode else uneven
-        self.kv_lens = [count + (133, 0, 5, 31)[i % 4] for i, count in enumerate(self.query_lens)]
-
-    def router(self, op: Router) -> dict[str, Tensor]:
-        weights, ids = self._call(op, *self._routing_inputs(op.spec))
-        places = (torch.arange(self.tokens)[:, None], ids.cpu().long())
-        return {
-            "weights by expert": torch.zeros(self.tokens, op.spec.num_experts).index_put_(places, weights.cpu(), True)
-        }
-
-    def experts(self, op: Experts) -> dict[str, Tensor]:
-        spec = op.spec
-        ids = self.random.choices(self.tokens, spec.num_experts, spec.top_k)
-        ids[2:3, 0], ids[4:5, -1] = -1, spec.num_experts
-        weights = self._rows(spec.top_k).sigmoid()
-        return {"out": self._call(op, self._rows(spec.hidden_size, dtype=spec.dtype), weights, ids.to(op.device))}
-
-    def moe(self, op: MoE) -> dict[str, Tensor]:
-        logits, token_ids = self._routing_inputs(op.spec.router)
-        x = self._rows(op.spec.experts.hidden_size, dtype=op.spec.experts.dtype)
-        results = {"out": self._call(lambda x, logits, ids: op(x, token_ids=ids, logits=logits), x, logits, token_ids)}
-        if self.tokens and op._has_router_weight:
-            out = self._call(lambda x, ids: op(x, token_ids=ids), x, token_ids)
-            results["out with its own logits"] = torch.where(_clearly_routed(op, x, token_ids), out, 0)
-        return results
-
-    def linear(self, op: Linear) -> dict[str, Tensor]:
-        return {"out": self._call(op, self._rows(op.spec.in_features, dtype=op.spec.dtype))}
-
-    def norm(self, op: Norm) -> dict[str, Tensor]:
-        def both_forms(x: Tensor, residual: Tensor, gate: Tensor) -> dict[str, Tensor]:
-            normed, total = op(x, residual=residual, gate=gate if op.spec.gated else None)
-            return {"out": op(x, gate=gate if op.spec.gated else None), "out with residual": normed, "residual": total}
-
-        return self._call(both_forms, *(self._rows(op.spec.size, dtype=op.spec.dtype) for _ in range(3)))
-
-    def attention(self, op: Attention) -> dict[str, Tensor]:
-        spec = op.spec
-        cache, batch, slots = self._paged(spec, math.nan)
-        cache = op.wrap_cache(cache.k, cache.v)
-        k, v = (self.random.normal(len(slots), spec.num_kv_heads, spec.head_dim, dtype=spec.dtype) for _ in range(2))
-        cache.write(_padded(k, len(k) + 1, 1.0), _padded(v, len(v) + 1, 1.0), _padded(slots, len(slots) + 1, -1))
-        spread = 2 / ((spec.scale or 1) * math.sqrt(spec.head_dim))
-        q = (self._rows(spec.num_heads, spec.head_dim) * spread).to(spec.dtype)
-        out = self._call(lambda q, batch: op(q, cache, batch), q, batch=batch)
-        return {"out": out, **_contents(cache, slots, math.nan)}
-
-    def qkv(self, op: QKV) -> dict[str, Tensor]:
-        spec, positions = op.spec, None
-        if spec.rope:
-            shape = (len(spec.rope.sections), self.tokens) if spec.rope.sections else (self.tokens,)
-            positions = torch.randint(min(spec.rope.max_position or 200, 200), shape, generator=self.random.generator)
-        cache, batch, _ = self._paged(spec.attention, _UNWRITTEN, positions)
-        x = self._rows(sum(spec.widths) if spec.projected else spec.hidden_size, dtype=spec.attention.dtype)
-        out = self._call(lambda x, batch: op(x, cache, batch), x, batch=batch)
-        results = {"q": out[0], "gate": out[1]} if spec.output_gate else {"q": out}
-        return results | _contents(cache, batch.slots, _UNWRITTEN)
-
-    def deltanet(self, op: DeltaNet) -> dict[str, Tensor]:
-        spec, count = op.spec, len(self.kv_lens)
-        state = op.new_state(count + 2)
-        state.conv.copy_(self.random.normal(*state.conv.shape))
-        state.recurrent.copy_(self.random.normal(*state.recurrent.shape) / 4)
-        batch = Batch.create(self.query_lens, self.kv_lens, device=op.device, state_slots=range(count, 0, -1))
-        a, b = (self._rows(spec.num_value_heads, dtype=spec.dtype) for _ in range(2))
-        qkv = self._rows(sum(spec.widths), dtype=spec.dtype)
-        out = self._call(lambda qkv, a, b, batch: op(qkv, a, b, state, batch), qkv, a - 1, b, batch=batch)
-        return {"out": out, "conv state": state.conv, "recurrent state": state.recurrent}
-
-    def _call(self, step: Callable[..., Any], *inputs: Tensor, batch: Batch | None = None) -> Any:
-        rows = min(self.tokens + _PADDING, self.op._max_tokens)
-        bucket = Bucket(rows, rows, 1)
-        if batch is not None:
-            sequences = bucket.tokens if batch.decode_only else batch.num_sequences + 1
-            bucket = Bucket(bucket.tokens, sequences, batch.block_table.shape[1], batch.decode_only)
-        if self.mode == "replayed":
-            step = GraphRunner(self.op._kernel.backend, step, [bucket])
-        elif self.mode == "padded":
-            inputs = tuple(_padded(x, bucket.tokens, math.nan if x.is_floating_point() else -1) for x in inputs)
-            batch = batch and batch._padded(bucket)
-        before = [x[: self.tokens].clone() for x in inputs]
-        results = step(*inputs) if batch is None else step(*inputs, batch)
-        if not all(torch.equal(x[: self.tokens], kept) for x, kept in zip(inputs, before, strict=True)):
-            raise AssertionError("the op changed one of its inputs")
-        return results if self.mode != "padded" else tree_map_only(Tensor, lambda x: x[: self.tokens], results)
-
-    def _rows(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return self.random.normal(self.tokens, *shape, dtype=dtype)
-
-    def _routing_inputs(self, spec: RouterSpec) -> tuple[Tensor, Tensor]:
-        # Distinct and exact in bfloat16 for up to 256 experts, so that a kernel which rounds them meets no tie.
-        ranks = self.random.choices(self.tokens, spec.num_experts, spec.num_experts)
-        logits = (ranks - spec.num_experts // 2) * 4 / 2 ** spec.num_experts.bit_length()
-        token_ids = torch.randint(VOCABULARY, (self.tokens,), generator=self.random.generator)
-        return logits.to(self.op.device), token_ids.to(self.op.device)
-
-    def _paged(
-        self, spec: AttentionSpec, filler: float, positions: Tensor | None = None
-    ) -> tuple[KVCache, Batch, Tensor]:
-        """A filled cache, the batch, and all its keys' slots. Blocks run backwards, and the end ones are unused."""
-        size, device = spec.block_size or 1, self.op.device
-        counts = [-(-kv_len // size) for kv_len in self.kv_lens]
-        free = list(range(1, sum(counts) + 1))
-        tables = [[free.pop() for _ in range(count)] for count in counts]
-        shape = (sum(counts) + 2, size, spec.num_kv_heads, spec.head_dim)
-        cache = allocate(spec.cache_layout or "token_major", shape, spec.dtype, device)
-        cache.k.fill_(filler)
-        cache.v.fill_(filler)
-        batch = Batch.create(self.query_lens, self.kv_lens, tables, size, device, positions=positions)
-        return cache, batch, Batch.create(self.kv_lens, self.kv_lens, tables, size, device).slots
+def _weights(spec: Spec[Any], random: Random, device: torch.device | str) -> Tensors:
+    sample = sample_of(spec, random)
+    return {name: sample.weight(name, weight).to(device) for name, weight in spec.tensors().items()}
 
 
-def _clearly_routed(op: MoE, x: Tensor, token_ids: Tensor) -> Tensor:
-    """[T, 1]: the rows whose choice of experts survives rounding of the logits."""
-    spec, weights = op.spec.router, op.weights()
-    router = op._kernel.backend.with_kernel("portable").build(spec, **{name: weights[name] for name in spec.tensors()})
-    logits = x.float() @ weights["router_weight"].float().T + weights.get("logit_bias", 0)
-    ids = router(logits, token_ids)[1].sort(1).values
-    experts, clear = torch.arange(spec.num_experts, device=x.device), torch.ones_like(token_ids, dtype=torch.bool)
-    for size in (1, spec.num_experts // spec.num_groups):  # against the chosen experts, then against their groups
-        chosen = (ids[:, :, None] // size == experts // size).any(1)
-        nudged = logits + torch.where(chosen, -1, 1) * (logits.abs() + 1) / 128
-        clear &= (router(nudged, token_ids)[1].sort(1).values == ids).all(1)
-    return clear[:, None]
+def _run_with_pool(sample: BatchSample[Any], op: Any, mode: Mode, step: Sequences, inputs: Tensors) -> Tensors:
+    contents = sample.pools(step)
+    pool, batch = sample.stage(op, step, contents)
+    results, strays = _run(sample, op, mode, batch.num_tokens, inputs, pool, batch), 0
+    for name, before in contents.items():
+        after, written = getattr(pool, name).cpu(), sample.written(name, step)
+        results[name] = after[written]
+        changed = (after != before) & ~(after.isnan() & before.isnan())
+        strays += int(changed.sum() - changed[written].sum())
+    return results | {f"the count of stray {sample.pool_name} writes": torch.tensor(strays)}
 
 
-def _padded(x: Tensor, rows: int, value: float) -> Tensor:
-    return torch.cat([x, x.new_full((rows - len(x), *x.shape[1:]), value)])
+def _run(
+    sample: Sample[Any], op: Any, mode: Mode, tokens: int, inputs: Tensors, pool: Any = None, batch: Batch | None = None
+) -> Tensors:
+    def step(*arguments: Any) -> Tensors:
+        state = () if batch is None else (pool, arguments[-1])
+        return sample.call(op, dict(zip(inputs, arguments, strict=False)), *state)
+
+    bucket = _bucket(min(tokens + _PADDING, op._max_tokens), batch)
+    given = inputs
+    if mode == "padded":
+        stored = sample.stored if isinstance(sample, BatchSample) else ()
+        given = {name: _padded(value, bucket.tokens, is_stored=name in stored) for name, value in inputs.items()}
+        batch = batch and batch._padded(bucket)
+    tensors = [value.to(op.device, copy=True) for value in given.values()]
+    call = GraphRunner(op._kernel.backend, step, [bucket]) if mode == "replayed" else step
+    results = call(*tensors) if batch is None else call(*tensors, batch)
+    if not all(torch.equal(now[:tokens].cpu(), before) for now, before in zip(tensors, inputs.values(), strict=True)):
+        raise AssertionError("the op changed one of its inputs")
+    return {name: (value[:tokens] if mode == "padded" else value).cpu() for name, value in results.items()}
 
 
-def _contents(cache: KVCache, slots: Tensor, filler: float) -> dict[str, Tensor]:
-    k, v = cache.read(slots)
-    written = sum(int((~pool.isnan() if math.isnan(filler) else pool != filler).sum()) for pool in (cache.k, cache.v))
-    return {"k": k, "v": v, "the count of stray cache writes": torch.tensor(written - k.numel() - v.numel())}
+def _bucket(rows: int, batch: Batch | None) -> Bucket:
+    if batch is None:
+        return Bucket(rows, rows, 1)
+    sequences = rows if batch.decode_only else batch.num_sequences + 1
+    return Bucket(rows, sequences, batch.block_table.shape[1], batch.decode_only)
+
+
+def _padded(x: Tensor, rows: int, *, is_stored: bool) -> Tensor:
+    filler = math.nan if x.is_floating_point() and not is_stored else -1
+    return torch.cat([x, x.new_full((rows - len(x), *x.shape[1:]), filler)])

@@ -9,10 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import hal
+from hal.core.errors import BackendUnavailable
+from hal.core.spec import Spec
 from hal.ops.registry import definitions
+from hal.runtime.backend import Backend
+from hal.runtime.discovery import get_backend
+from hal.runtime.samples.calls import run_sample, sample_weights
+from hal.runtime.samples.compare import compare_samples
 from hal.runtime.trial.plan import Call
-from hal.testing import compare_samples, run_sample, sample_weights
 
 
 def main() -> None:
@@ -26,13 +30,13 @@ def main() -> None:
         except Exception as error:
             failure = f"{type(error).__name__}: {error}"[:500]
             crowded = any(words in failure.lower() for words in ("out of memory", "busy", "no space left"))
-            not_the_kernel = crowded or isinstance(error, hal.BackendUnavailable | MemoryError | OSError)
+            not_the_kernel = crowded or isinstance(error, BackendUnavailable | MemoryError | OSError)
             inconclusive = not_the_kernel or request["task"] == "compare"
         print(json.dumps({"failure": failure, "inconclusive": inconclusive}), file=replies, flush=True)
 
 
 def _run(request: dict[str, Any]) -> str | None:
-    backend = hal.get_backend(**request["backend"]).with_kernel(request["kernel"], op=request["op"])
+    backend = get_backend(**request["backend"]).with_kernel(request["kernel"], op=request["op"])
     torch.save(_results(backend, _spec(request), request["calls"]), request["results"])
     return None
 
@@ -40,17 +44,17 @@ def _run(request: dict[str, Any]) -> str | None:
 def _compare(request: dict[str, Any]) -> str | None:
     found = torch.load(request["results"], weights_only=True)
     calls: list[Call] = [(tokens, decode, "eager") for tokens, decode, _ in request["calls"]]
-    expected = _results(hal.get_backend("reference"), _spec(request), calls)
+    expected = _results(get_backend("reference"), _spec(request), calls)
     for (tokens, _, mode), got, want in zip(request["calls"], found, expected, strict=True):
         if difference := compare_samples(_spec(request), got, want):
             return f"at {tokens} tokens ({mode}), {difference}"
     return None
 
 
-def _spec(request: dict[str, Any]) -> hal.Spec[Any]:
+def _spec(request: dict[str, Any]) -> Spec[Any]:
     return definitions()[request["op"]].spec_type.model_validate(request["spec"])
 
 
-def _results(backend: hal.Backend, spec: hal.Spec[Any], calls: list[Call]) -> list[dict[str, Tensor]]:
+def _results(backend: Backend, spec: Spec[Any], calls: list[Call]) -> list[dict[str, Tensor]]:
     op = backend.build(spec, **sample_weights(spec, device=backend.device))
     return [run_sample(op, tokens, decode=decode, mode=mode) for tokens, decode, mode in calls]

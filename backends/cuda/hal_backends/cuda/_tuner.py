@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 import hal
+from hal.testing import sample_call, sample_op
 
-from . import _tuning, _workload
+from . import _tuning
 from ._gpu import Gpu
 from ._tiles import Gemm, Problem, Tile, problem_key, shared_memory_bound
 
@@ -18,6 +19,9 @@ _ROUNDS = 15
 _MOST_MOVES = 3
 _WORTHWHILE = 0.98  # a smaller gain may be noise
 _MOST_DECODED = 64  # sequences
+_KEYS = 2048  # of each sequence
+
+Call = Callable[[], Any]
 
 
 def tune(backend: hal.Backend, gpu: Gpu, specs: Sequence[hal.Spec[Any]], token_counts: Sequence[int]) -> str:
@@ -26,9 +30,9 @@ def tune(backend: hal.Backend, gpu: Gpu, specs: Sequence[hal.Spec[Any]], token_c
     for spec in specs:
         if not isinstance(spec, hal.MoESpec | hal.LinearSpec | hal.QKVSpec | hal.AttentionSpec):
             continue
-        op = _workload.build(backend, spec)
+        op = sample_op(backend, spec)
         for tokens in sorted(token_counts, reverse=True):  # of the calls that share a tile, the dearest decides
-            for call in _workload.calls(op, tokens, most_sequences=_MOST_DECODED):
+            for call in _calls(op, tokens):
                 for problem in search.problems_of(call):
                     if problem not in done:
                         done.add(problem)
@@ -37,6 +41,13 @@ def tune(backend: hal.Backend, gpu: Gpu, specs: Sequence[hal.Spec[Any]], token_c
         _tuning.save(gpu.chip, gpu.tuned)  # an interrupted run keeps what it has found
     changed = sum(problem_key(problem) in gpu.tuned for problem in done)
     return f"tuned {len(done)} tiles, of which {changed} override the default, in {_tuning.path_for(gpu.chip)}"
+
+
+def _calls(op: Any, tokens: int) -> Iterator[Call]:
+    """A prompt, and a decode step of as many tokens."""
+    yield sample_call(op, tokens, context=max(_KEYS - tokens, 0))
+    if 1 < tokens <= _MOST_DECODED:
+        yield sample_call(op, 1, sequences=tokens, context=_KEYS - 1)
 
 
 def neighbours(problem: Problem, tile: Tile) -> Iterator[Tile]:
@@ -59,7 +70,7 @@ class _Search:
     def __init__(self, backend: hal.Backend, gpu: Gpu) -> None:
         self._backend, self._gpu, self._time = backend, gpu, gpu.stopwatch()
 
-    def problems_of(self, call: _workload.Call) -> list[Problem]:
+    def problems_of(self, call: Call) -> list[Problem]:
         asked = self._gpu.asked = list[Problem]()
         try:
             call()
@@ -67,7 +78,7 @@ class _Search:
             self._gpu.asked = None
         return asked
 
-    def improve(self, problem: Problem, call: Callable[[], Any]) -> None:
+    def improve(self, problem: Problem, call: Call) -> None:
         gpu, key = self._gpu, problem_key(problem)
         gpu.tuned.pop(key, None)
         default = best = gpu.tile(problem)
@@ -88,12 +99,12 @@ class _Search:
             if best == default:
                 del gpu.tuned[key]
 
-    def _seconds(self, call: Callable[[], Any]) -> float:
+    def _seconds(self, call: Call) -> float:
         replay = self._backend.capture(call)
         return median(self._time(lambda: replay(None)) for _ in range(_ROUNDS))
 
 
-def _agrees(call: _workload.Call, expected: torch.Tensor) -> bool:
+def _agrees(call: Call, expected: torch.Tensor) -> bool:
     from triton.errors import TritonError
 
     try:

@@ -1,0 +1,129 @@
+"""Sample calls of paged attention."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hal.core.batch import Batch
+from hal.core.spec import SpecT, Weight
+from hal.ops.attention.cache import KVCache, allocate
+from hal.ops.attention.spec import AttentionSpec
+from hal.ops.sample import Baselines, BatchSample, Cost, Run, Shape, Step, Tensors
+from hal.ops.sample_sequences import Sequences
+
+_TRIAL_WINDOW = 32  # shorter than a trial's sequences, or it would hide nothing
+# Decode steps as (sequences, keys in each), then the length of a prompt.
+_STEPS, _PROMPT = ((1, 128), (1, 2048), (16, 2048)), 1024
+_TINY_STEPS, _TINY_PROMPT = ((2, 40),), 24
+
+
+class CacheSample(BatchSample[SpecT]):
+    """For an op whose pool is a `KVCache`."""
+
+    pool_name = "cache"
+
+    @property
+    def attention(self) -> AttentionSpec:
+        raise NotImplementedError
+
+    @property
+    def block_size(self) -> int:
+        return self.attention.block_size or 1
+
+    def cache_shape(self, blocks: int) -> tuple[int, int, int, int]:
+        return blocks, self.block_size, self.attention.num_kv_heads, self.attention.head_dim
+
+    def new_pool(self, op: Any, entries: int) -> KVCache:
+        cache = allocate(self.attention.cache_layout or "token_major", self.cache_shape(entries), self.dtype, op.device)
+        return self.wrap(op, {"k": cache.k, "v": cache.v})
+
+    def wrap(self, op: Any, tensors: Tensors) -> KVCache:
+        return KVCache(**tensors)
+
+
+class AttentionSample(CacheSample[AttentionSpec]):
+    """A call stores its new keys and values first."""
+
+    stored = ("k", "v")
+
+    @property
+    def attention(self) -> AttentionSpec:
+        return self.spec
+
+    def weight(self, name: str, weight: Weight) -> Tensor:
+        return self.random.normal(self.spec.num_heads)  # the sinks, as large as scores
+
+    def inputs(self, tokens: int, source: str = "") -> Tensors:
+        spec = self.spec
+        spread = 1.5 / (spec.scale * spec.head_dim**0.5) if spec.scale else 1.5
+        new = {name: self.rows(tokens, spec.num_kv_heads, spec.head_dim) for name in self.stored}
+        return {"q": self.rows(tokens, spec.num_heads, spec.head_dim, spread=spread), **new}
+
+    def pools(self, sequences: Sequences, at_least: int = 0) -> Tensors:
+        """Every unused slot holds NaN."""
+        shape = self.cache_shape(sequences.deal_blocks(self.random.rng, at_least))
+        pools = {name: torch.full(shape, math.nan, dtype=self.dtype, device=self.random.device) for name in self.stored}
+        cached = sequences.cached_slots()
+        for pool in pools.values():
+            pool.flatten(0, 1)[cached] = self.rows(len(cached), *shape[2:])
+        return pools
+
+    def wrap(self, op: Any, tensors: Tensors) -> KVCache:
+        return op.wrap_cache(**tensors)
+
+    def bind(self, op: Any, inputs: Tensors, *state: Any) -> partial[Any]:
+        cache, batch = state
+        if "k" in inputs:
+            cache.write(inputs["k"], inputs["v"], batch.slots)
+        return partial(op, inputs["q"], cache, batch)
+
+    def trial_spec(self, is_claimed: Callable[[AttentionSpec], bool]) -> AttentionSpec:
+        narrow = self.spec.replace(window=self.spec.window and min(self.spec.window, _TRIAL_WINDOW))
+        return narrow if is_claimed(narrow) else self.spec
+
+    def trial(self, op: Any, tokens: int, run: Run) -> Tensors:
+        inputs = self.inputs(tokens)
+        inputs["q"] *= 4 / 3  # a sharper softmax, for one wrong key to show within a trial's wide tolerance
+        return run(inputs)
+
+    @staticmethod
+    def layer(shape: Shape, dtype: torch.dtype, quant: Any) -> AttentionSpec:
+        return AttentionSpec(num_heads=shape.heads, num_kv_heads=shape.kv_heads, head_dim=shape.head_dim, dtype=dtype)
+
+    def steps(self, shape: Shape, token_counts: Sequence[int]) -> dict[str, Step]:
+        steps, prompt = (_TINY_STEPS, _TINY_PROMPT) if shape.name == "tiny" else (_STEPS, _PROMPT)
+        decoding = {f"decode {sequences} x {keys}": Step(1, sequences, keys - 1) for sequences, keys in steps}
+        return decoding | {f"prefill {prompt}": Step(prompt)}
+
+    def cost(self, weights: Tensors, arguments: tuple[Any, ...]) -> Cost:
+        spec, (q, cache, batch) = self.spec, arguments
+        sequences, queries, keys = batch.num_sequences, batch.max_query_len, batch.max_kv_len
+        slot_bytes = cache.nbytes // (cache.num_blocks * cache.block_size)
+        seen = sequences * queries * (2 * keys - queries + 1) // 2
+        return Cost(sequences * keys * slot_bytes + 2 * q.nbytes, 4 * seen * spec.num_heads * spec.head_dim)
+
+    def baselines(self, op: Any, weights: Tensors, arguments: tuple[Any, ...]) -> Baselines:
+        """For a decode step or whole prompts. SDPA is given its keys contiguous, for nothing."""
+        spec, (q, cache, batch) = self.spec, arguments
+        k, v = (_by_head(pool, batch) for pool in (cache.k, cache.v))
+        if batch.decode_only:
+            # A KV head's query heads as rows: on a CPU this is many times faster than SDPA's own grouped-query mode.
+            folded = q.view(len(q), spec.num_kv_heads, -1, spec.head_dim)
+            return {"folded SDPA": lambda *_: F.scaled_dot_product_attention(folded, k, v).reshape(q.shape)}
+        by_head = q.unflatten(0, (batch.num_sequences, -1)).transpose(1, 2)
+        k, v = (x.repeat_interleave(spec.num_heads // spec.num_kv_heads, 1) for x in (k, v))
+
+        def causal(*_: Any) -> Tensor:
+            return F.scaled_dot_product_attention(by_head, k, v, is_causal=True).transpose(1, 2).flatten(0, 1)
+
+        return {"SDPA": causal}
+
+
+def _by_head(pool: Tensor, batch: Batch) -> Tensor:
+    """[sequences, heads, keys, dim], for sequences of one length."""
+    return pool[batch.block_table.long()].flatten(1, 2)[:, : batch.max_kv_len].transpose(1, 2).contiguous()
