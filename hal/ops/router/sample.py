@@ -50,8 +50,9 @@ class RouterSample(Sample[RouterSpec]):
 
     def comparable(self, result: Any) -> Tensor:
         """The weights by expert, as choices may come in any order."""
-        weights, ids = result
-        return weights.new_zeros(len(ids), self.spec.num_experts).scatter_add_(1, ids.long(), weights)
+        weights, ids = (value.cpu() for value in result)
+        places = (torch.arange(len(ids))[:, None], ids.long())
+        return torch.zeros(len(ids), self.spec.num_experts).index_put_(places, weights, accumulate=True)
 
 
 def softmax_routing(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
