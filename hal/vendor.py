@@ -5,6 +5,7 @@ from hal.core.graph.state import Extent, is_capturing, launch
 from hal.core.graph.tape import Step, Tape
 from hal.core.kernel import Kernel, Offer
 from hal.core.limits import ANY, Claims, Limit, all_options, one_of
+from hal.formats.matrix import Matrix
 from hal.ops.attention.spec import AttentionKernel
 from hal.ops.deltanet.spec import DeltaNetKernel
 from hal.ops.experts.spec import ExpertsKernel
@@ -28,6 +29,7 @@ __all__ = [
     "Kernel",
     "Limit",
     "LinearKernel",
+    "Matrix",
     "MoEKernel",
     "NormKernel",
     "Offer",

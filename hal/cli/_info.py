@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 import hal
+from hal.core.limits import NEWEST
 from hal.ops.registry import definitions
 from hal.vendor import Claims, all_options
 
@@ -90,7 +91,7 @@ def _show(console: Console, capabilities: hal.Capabilities, *, is_default: bool)
 
 def _limits(claims: Claims) -> str:
     """Only where the kernel takes less than the whole op."""
-    everything = all_options(definitions()[claims.op].spec_type)
+    everything = all_options(definitions()[claims.op].spec_type, revision=NEWEST)
     terms = [f"{trait}: {limit}" for trait, limit in claims.limits.items() if limit != everything.get(trait)]
     if absent := [trait for trait in everything if trait not in claims.limits]:
         terms.append(f"default only: {', '.join(absent)}")

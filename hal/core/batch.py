@@ -189,6 +189,10 @@ class Batch(FixedTensors):
         axes = (None,) if isinstance(positions, Tensor) and positions.dim() == 2 else ()
         block_size = read_integer("block_size", block_size, minimum=1)
         room = block_table.shape[1] * block_size
+        if decode_only:
+            max_query_len = 1
+        elif max_query_len is None:
+            max_query_len = tokens
         return cls(
             query_start=take("query_start", query_start, (sequences + 1,)),
             kv_lens=kv_lens,
@@ -198,11 +202,7 @@ class Batch(FixedTensors):
             state_slots=None if state_slots is None else take("state_slots", state_slots, (sequences,)),
             block_size=block_size,
             decode_only=decode_only,
-            max_query_len=1
-            if decode_only
-            else tokens
-            if max_query_len is None
-            else read_integer("max_query_len", max_query_len),
+            max_query_len=read_integer("max_query_len", max_query_len),
             max_kv_len=room if max_kv_len is None else min(room, read_integer("max_kv_len", max_kv_len)),
             host=host,
         )

@@ -59,7 +59,9 @@ def for_kernel(value: Tensor, weight: Weight) -> Tensor:
 
 
 def _check_weight(name: str, value: Any, weight: Weight, device: torch.device) -> Tensor:
-    dtypes = (weight.dtype,) if weight.dtype else INTEGERS if weight.kind == "index" else FLOATS
+    dtypes: tuple[torch.dtype, ...] = INTEGERS if weight.kind == "index" else FLOATS
+    if weight.dtype:
+        dtypes = (weight.dtype,)
     if isinstance(value, Tensor) and weight.kind == "vector" and value.dim() == len(weight.shape) + 1:
         # Checkpoints keep a unit axis on scales, gates and convolution weights.
         squeezed = (value.squeeze(axis) for axis in range(value.dim()))

@@ -1,14 +1,16 @@
 """Limits as data, and the one function that turns a declaration and a spec into reasons."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import Field
 
-from hal.core.spec import Spec
+from hal.core.spec import Option, Spec
 from hal.core.types import Count, Model, Scalar
 
 GraphLevel = Literal["none", "decode", "any"]
+NEWEST = sys.maxsize  # as a revision: for the code that is released together with the specs
 
 
 class Limit(Model):
@@ -46,9 +48,14 @@ def one_of(*values: Scalar, note: str = "") -> Limit:
     return Limit(one_of=values, note=note)
 
 
-def all_options(spec_type: type[Spec[Any]]) -> dict[str, Limit]:
-    """Limits that opt into every option of an op as interface 1 defines it. Options added later stay off."""
-    return {name: one_of(*option.choices) if option.choices else ANY for name, option in spec_type.options.items()}
+def all_options(spec_type: type[Spec[Any]], *, revision: int = 1) -> dict[str, Limit]:
+    """Limits that opt into every option and value that an op had at `revision`. Those added later stay off."""
+    limits = {}
+    for name, option in spec_type.options.items():
+        if option.revision <= revision:
+            values = [value for value in option.choices or () if option.revision_of(value) <= revision]
+            limits[name] = one_of(*values) if option.choices else ANY
+    return limits
 
 
 class Claims(Model):
@@ -71,18 +78,27 @@ class Claims(Model):
         """Every reason why this kernel cannot run `spec`."""
         reasons = []
         for trait, value in spec.traits().items():
+            option = spec.options.get(trait)
             limit = self.limits.get(trait)
             if limit is None:
-                limit = one_of(spec.options[trait].plain) if trait in spec.options else ANY
-            if not limit.admits(value) and not _strided_covers(trait, limit):
+                limit = ANY if option is None else one_of(option.plain)
+            if not _takes(limit, option, value):
                 reasons.append(f"{trait} is {value}; supported: {limit}")
         if spec.capture and self.graph == "none":
             reasons.append("capture is True; this kernel cannot be captured")
         return reasons
 
 
-def _strided_covers(trait: str, limit: Limit) -> bool:
-    return trait == "cache_layout" and limit.admits("strided")
+def _takes(limit: Limit, option: Option | None, value: Scalar) -> bool:
+    if option is None:
+        return limit.admits(value)
+    if limit.admits(value):
+        # An open limit was written before a later value existed, so that has to be listed.
+        return limit.one_of is not None or value not in option.added
+    superset = option.superset
+    if superset is None or not limit.admits(superset):
+        return False
+    return option.revision_of(value) <= option.revision_of(superset)
 
 
 def check_limits(kernel: str, spec_type: type[Spec[Any]], limits: Mapping[str, Limit]) -> None:

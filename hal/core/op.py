@@ -60,9 +60,9 @@ class Op(Generic[SpecT, KernelT]):
             if batch is not None and not batch.decode_only:
                 raise DecodeOnly(f"{kernel} can be captured only for decode batches")
 
-    def _untraced(self, inputs: list[Any], pool: tuple[Tensor, Tensor] | None) -> Any:
+    def _untraced(self, inputs: list[Any], pool: tuple[Tensor, ...]) -> Any:
         """Make the call that a compiled graph stands for."""
-        raise NotImplementedError
+        return self(*inputs)
 
 
 class DecodeOnly(CaptureError):

@@ -1,14 +1,17 @@
-"""Writes and copies that the KV cache and the delta net's state pool share."""
+"""The memory that ops keep between calls, such as a KV cache, and the writes and copies that any such pool needs."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from hal.core.checks import INTEGERS, check
 from hal.core.errors import InvalidInput
+from hal.core.graph import compiling
 from hal.core.graph.state import can_read
 
+PoolT = TypeVar("PoolT", bound="Pool")
 Indices = Sequence[int] | Tensor
 _LISTED_FASTER = 256  # up to here, Python finds the extremes of indices sooner than a torch op starts
 
@@ -20,6 +23,36 @@ class FixedTensors:
         if isinstance(held := self.__dict__.get(name), Tensor) and held is not value:
             raise AttributeError(f"{name} cannot be replaced; write into it, or make another {type(self).__name__}")
         super().__setattr__(name, value)
+
+
+class Pool(FixedTensors):
+    """Any number of tensors, each of its own dtype, with one entry for each block or slot along their first axis.
+
+    A subclass's constructor takes the same tensors, by position.
+    """
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self._tensors = tensors
+        self._traced = tuple(map(compiling.for_trace, tensors))
+        self._handle = compiling.register(self)
+        compiling.allow_pool(len(tensors))
+
+    def __reduce__(self) -> Any:
+        return type(self), self._tensors  # a copy needs a handle of its own
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.numel() * tensor.element_size() for tensor in self._tensors)
+
+    def _current(self) -> tuple[Tensor, ...]:
+        """The tensors, or in a trace those that stand for them."""
+        return self._traced if compiling.is_tracing() else self._tensors
+
+    def _over(self: PoolT, *tensors: Tensor) -> PoolT:
+        """The pool that a compiled graph means by these: this one, unless the compiler made copies."""
+        if list(map(Tensor.data_ptr, tensors)) == list(map(Tensor.data_ptr, self._tensors)):
+            return self
+        return type(self)(*tensors)
 
 
 def put_rows(pool: Tensor, index: Sequence[Tensor], rows: Tensor, valid: Tensor) -> None:
@@ -59,10 +92,8 @@ def copy_entries(pools: Iterable[Tensor], source: Indices, destination: Indices)
     """Copy along the first axis, reading every source before any write."""
     pools = list(pools)
     count, device = len(pools[0]), pools[0].device
-    sources, destinations = (
-        check_indices("source", source, count, device),
-        check_indices("destination", destination, count, device),
-    )
+    sources = check_indices("source", source, count, device)
+    destinations = check_indices("destination", destination, count, device)
     if len(sources) != len(destinations):
         raise InvalidInput(f"destination has {len(destinations)} entries; expected {len(sources)}, as source has")
     for pool in pools:

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
@@ -44,10 +44,8 @@ class Random:
         """`count` distinct values below `options` in each row."""
         return self.uniform(rows, options).argsort(1)[:, :count].int()
 
-    def matrix(self, shape: Sequence[int], dtype: torch.dtype, spread: float) -> Tensor:
+    def matrix(self, shape: Sequence[int], from_noise: Callable[[Tensor], Tensor]) -> Tensor:
         """Large ones repeat a pool of odd length, so rows still differ and a real model's layer takes no time."""
         count = math.prod(shape)
-        pool = self.normal(min(count, _POOL_ELEMENTS + 7), spread=spread)
-        if not dtype.is_floating_point:
-            pool = pool.round().clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-        return pool.to(dtype).repeat(math.ceil(count / len(pool)))[:count].view(*shape)
+        pool = from_noise(self.normal(min(count, _POOL_ELEMENTS + 7)))
+        return pool.repeat(math.ceil(count / len(pool)))[:count].view(*shape)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
 import torch
 
-from hal.core.types import FLOAT_DTYPES, Count, Model, Scalar
+from hal.core.types import FLOAT_DTYPES, Count, Model, Scalar, dtype_name
 
 if TYPE_CHECKING:
     from hal.core.capabilities import Capabilities
@@ -21,11 +21,18 @@ SpecT = TypeVar("SpecT", bound="Spec[Any]")
 class Option:
     """A trait that a kernel must opt into: one that says nothing about it gets only `plain`.
 
-    So a field added to a spec later never reaches a kernel written earlier.
+    So a field added to a spec later never reaches a kernel written earlier. Neither does a value: `all_options` gives
+    a kernel only what the revision that it names had.
     """
 
     plain: Scalar
     choices: tuple[Scalar, ...] | None = None  # None: any number
+    revision: int = 1  # that added the option
+    added: Mapping[Scalar, int] = field(default_factory=dict)  # the revision of each choice that came later
+    superset: Scalar = None  # a choice that includes the others which are no newer than it
+
+    def revision_of(self, value: Scalar) -> int:
+        return self.added.get(value, self.revision)
 
 
 Options = Mapping[str, Option]
@@ -53,13 +60,26 @@ class Spec(Model, Generic[OpT]):
     op: ClassVar[str]
     options: ClassVar[Options]
     sizes: ClassVar[tuple[str, ...]]
+    free: ClassVar[tuple[str, ...]] = ()
+    """The fields that are no trait, since every kernel takes any value. A nested one is written "rope.theta"."""
 
     max_tokens: Count | None = None
     capture: bool = False
 
     def traits(self) -> dict[str, Scalar]:
-        """The flat description that kernels' limits are held against."""
-        raise NotImplementedError
+        """The flat description that kernels' limits are held against.
+
+        These are the fields that `sizes` and `options` name. A spec adds the traits that it derives.
+        """
+        traits: dict[str, Scalar] = {}
+        for name in (*self.sizes, *self.options):
+            if name in type(self).model_fields:
+                value = getattr(self, name)
+                if isinstance(value, Scalar):
+                    traits[name] = value
+                elif isinstance(value, torch.dtype):
+                    traits[name] = dtype_name(value)
+        return traits
 
     def tensors(self) -> dict[str, Weight]:
         """The tensors that `build` takes."""
@@ -72,9 +92,6 @@ class Spec(Model, Generic[OpT]):
     def replace(self: SpecT, **changes: Any) -> SpecT:
         """A validated copy with some fields changed."""
         return self.model_copy(update=changes)
-
-    def _fields(self, *names: str) -> dict[str, Scalar]:
-        return {name: getattr(self, name) for name in (*names, "max_tokens")}
 
     def _shared_fields(self) -> dict[str, Any]:
         return {"max_tokens": self.max_tokens, "capture": self.capture}
@@ -90,3 +107,11 @@ class Spec(Model, Generic[OpT]):
     def _implied_by(self: SpecT, arguments: Mapping[str, Any]) -> SpecT:
         """This spec with what `build`'s optional arguments imply filled in."""
         return self
+
+    def _group_fields(self) -> Mapping[str, set[str]]:
+        """The process groups that `build` takes, each with the fields that it divides among its ranks."""
+        return {}
+
+    def _on_rank(self, tensors: dict[str, torch.Tensor], groups: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """The tensors as this rank's kernel is to get them."""
+        return tensors

@@ -1,25 +1,27 @@
-"""How the weights of experts and linears are quantised."""
+"""What a spec says about its matrices' format, and the traits and tensors that follow."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from pydantic import model_validator
 
+from hal.core.errors import InvalidInput
 from hal.core.spec import FLAG, Option, Weight
 from hal.core.types import Model, Scalar
+from hal.formats.format import FLOAT, MatrixPart, WeightFormat, tensor_name
+from hal.formats.registry import FORMATS
 
-QUANT_OPTIONS = {"quant": Option(None, (None, "w8a8", "w8a16")), "smooth": FLAG}
+_ADDED: dict[Scalar, int] = {name: each.revision for name, each in FORMATS.items() if each.revision > 1}
+QUANT_OPTIONS = {"quant": Option(None, (None, *FORMATS), added=_ADDED), "smooth": FLAG}
+# A spec may name these before they are formats, and every kernel then declines it with a reason.
+_RESERVED = ("fp8", "int4")
 
 
 class QuantSpec(Model):
-    """Symmetric int8 weights with one scale per output channel. Also given by name, as "w8a8".
+    """The format of quantised weights. Also given by name, as "w8a8". docs/ops.md describes each."""
 
-    w8a16 leaves the activations in float. w8a8 quantises each row when called: times its smoothing vector if there is
-    one, then divided by max|row| / 127 and rounded. No kernel takes fp8 or int4 yet.
-    """
-
-    scheme: Literal["w8a8", "w8a16", "fp8", "int4"]
+    scheme: str
     smooth: bool = False
     """Smoothing vectors may be given. `build` sets this when it gets one."""
 
@@ -30,9 +32,22 @@ class QuantSpec(Model):
 
     @model_validator(mode="after")
     def _check(self) -> "QuantSpec":
-        if self.smooth and self.scheme != "w8a8":
-            raise ValueError(f"smooth needs quantised activations; scheme is {self.scheme}, expected w8a8")
+        if self.scheme not in (*FORMATS, *_RESERVED):
+            raise ValueError(f"quant is {self.scheme!r}; expected one of {', '.join(FORMATS)}")
+        if self.smooth and not self._smooths:
+            expected = " or ".join(name for name, each in FORMATS.items() if "smooth" in each.grids)
+            raise ValueError(f"smooth needs quantised activations; scheme is {self.scheme}, expected {expected}")
         return self
+
+    @property
+    def _format(self) -> WeightFormat:
+        if self.scheme not in FORMATS:
+            raise InvalidInput(f"quant is {self.scheme}; expected one of {', '.join(FORMATS)}")
+        return FORMATS[self.scheme]
+
+    @property
+    def _smooths(self) -> bool:
+        return self.scheme in FORMATS and "smooth" in FORMATS[self.scheme].grids
 
 
 def quant_traits(quant: QuantSpec | None) -> dict[str, Scalar]:
@@ -40,20 +55,30 @@ def quant_traits(quant: QuantSpec | None) -> dict[str, Scalar]:
 
 
 def matrix_tensors(name: str, shape: tuple[int, ...], dtype: torch.dtype, quant: QuantSpec | None) -> dict[str, Weight]:
-    """A [..., out, in] matrix with the scales and smoothing that go with it."""
-    if quant is None:
-        return {name: Weight(shape, "matrix", dtype)}
-    tensors = {name: Weight(shape, "matrix", torch.int8), f"{name}_scale": Weight(shape[:-1])}
-    if quant.smooth:
-        tensors[smooth_name(name)] = Weight((*shape[:-2], shape[-1]), required=False)
+    """The tensors that store a [..., out, in] matrix."""
+    weight_format = quant._format if quant else FLOAT
+    packed = weight_format.grids["values"].columns or 1
+    if shape[-1] % packed:
+        raise InvalidInput(f"{name} has {shape[-1]} columns; {weight_format.name} expects a multiple of {packed}")
+    tensors: dict[str, Weight] = {}
+    for role, grid in weight_format.grids.items():
+        if role == "smooth" and not (quant and quant.smooth):
+            continue
+        stored = grid.dtype if quant else dtype
+        tensors[tensor_name(name, role)] = MatrixPart(
+            grid.shape(shape),
+            "matrix" if stored else "vector",
+            stored,
+            required=role != "smooth",
+            format=weight_format,
+            role=role,
+            matrix=name,
+            matrix_shape=shape,
+        )
     return tensors
 
 
-def smooth_name(matrix: str) -> str:
-    return "smooth" if matrix == "weight" else f"{matrix}_smooth"
-
-
 def implied_quant(quant: QuantSpec | None, arguments: Mapping[str, Any], *matrices: str) -> QuantSpec | None:
-    if quant and quant.scheme == "w8a8" and any(smooth_name(name) in arguments for name in matrices):
-        return QuantSpec(scheme="w8a8", smooth=True)
+    if quant and quant._smooths and any(tensor_name(name, "smooth") in arguments for name in matrices):
+        return quant.model_copy(update={"smooth": True})
     return quant

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hal.core.kernel import Kernel, Offer
-from hal.core.limits import Limit, all_options
+from hal.core.limits import NEWEST, Limit, all_options
 from hal.core.op import Op
 from hal.core.spec import Spec
 from hal.ops.sample import Sample
@@ -33,5 +33,6 @@ class OpDefinition:
 def portable_offer(kernel: type[Kernel[Any]], **limits: Limit) -> Offer:
     """Offer a kernel of the portable tier, which takes every option but for `limits`."""
     name = "composed" if kernel.composed else PORTABLE
-    claims = kernel.declare(name, all_options(kernel.spec_type) | limits, graph="any", proven=True).claims
+    limits = all_options(kernel.spec_type, revision=NEWEST) | limits
+    claims = kernel.declare(name, limits, graph="any", proven=True).claims
     return Offer(claims.model_copy(update={"native": False}), kernel)

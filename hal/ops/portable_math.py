@@ -14,7 +14,6 @@ from torch import Tensor
 from hal.core.batch import Batch
 from hal.core.graph.state import is_capturing
 from hal.core.spec import Spec
-from hal.formats.quant import QuantSpec
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -38,29 +37,6 @@ def without_autocast(method: Method) -> Method:
 
 def may_sync(spec: Spec[Any]) -> bool:
     return not spec.capture and not is_capturing()
-
-
-def project(
-    x: Tensor, weight: Tensor, quant: QuantSpec | None, scale: Tensor | None, smooth: Tensor | None, bias: Tensor | None
-) -> Tensor:
-    """[..., rows, in] times [..., out, in], as float32. The vectors have the weight's leading axes."""
-    if quant is None:
-        out = (x.to(weight.dtype) @ weight.mT).float()
-    else:
-        x = x.float() if smooth is None else x * smooth.unsqueeze(-2)
-        if quant.scheme == "w8a8":
-            step = x.abs().amax(-1, keepdim=True) / 127
-            out = _times_int8((x / torch.where(step > 0, step, 1)).round(), weight) * step
-        else:
-            out = _times_int8(x, weight)
-        assert scale is not None
-        out = out * scale.unsqueeze(-2)
-    return out if bias is None else out + bias.unsqueeze(-2)
-
-
-def _times_int8(x: Tensor, weight: Tensor) -> Tensor:
-    rows = max(1, CHUNK_ELEMENTS * weight.shape[-2] // weight.numel())
-    return torch.cat([x @ piece.float().mT for piece in weight.split(rows, -2)], -1)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

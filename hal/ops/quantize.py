@@ -1,6 +1,6 @@
-"""Turning float weights into the int8 tensors that a quantised spec takes."""
+"""Turning float weights into the tensors that a quantised spec takes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,12 +9,11 @@ from torch import Tensor
 from hal.core.checks import FLOATS, INTEGERS, check
 from hal.core.errors import InvalidInput
 from hal.core.spec import Spec
-from hal.formats.quant import QuantSpec, smooth_name
+from hal.formats.format import FLOAT, MatrixPart, tensor_name
+from hal.formats.registry import FORMATS
 from hal.ops.experts.portable import activate
 from hal.ops.experts.spec import ExpertsSpec
-from hal.ops.linear.spec import LinearSpec
 from hal.ops.moe.spec import MoESpec
-from hal.ops.qkv.spec import QKVSpec
 
 # An expert that saw fewer calibration tokens than this is calibrated on all of them.
 _FEW_TOKENS = 16
@@ -29,7 +28,7 @@ def quantize(
     routing: tuple[Tensor, Tensor] | None = None,
     strength: float = 0.5,
 ) -> dict[str, Tensor]:
-    """The tensors to `build` a quantised linear, QKV, experts or MoE spec from, given those of its float form.
+    """The tensors to `build` a quantised spec from, given those of its float form.
 
     For w8a8, `calibration` [N, in] holds typical inputs, and adds smoothing vectors: `strength`, from 0 to 1, is the
     share of each channel's range that moves from the activations to the weights. With `routing`, the (weights, ids) of
@@ -37,91 +36,103 @@ def quantize(
     """
     if not 0 <= strength <= 1:
         raise InvalidInput(f"strength is {strength}; expected 0 to 1")
-    if not isinstance(spec, LinearSpec | QKVSpec | ExpertsSpec | MoESpec):
-        raise InvalidInput(f"spec is {type(spec).__name__}; expected a LinearSpec, QKVSpec, ExpertsSpec or MoESpec")
-    spec = spec._implied_by(weights) if isinstance(spec, ExpertsSpec) else spec
+    if not isinstance(spec, Spec):
+        raise InvalidInput(f"spec is {type(spec).__name__}; expected a spec, such as hal.ExpertsSpec")
     if isinstance(spec, MoESpec):
         spec = spec.replace(experts=spec.experts._implied_by(weights))
-    expected = {name: weight for name, weight in spec.tensors().items() if weight.dtype is torch.int8}
-    if not expected:
-        raise InvalidInput("spec has quant=None; expected quant='w8a8' or 'w8a16'")
-    out = dict(weights)
-    device = getattr(weights.get(next(iter(expected))), "device", torch.device("cpu"))
-    for name, weight in expected.items():
-        out[name] = check(name, weights.get(name), weight.shape, FLOATS, device)
+    else:
+        spec = spec._implied_by(weights)
+    matrices = {
+        name: part
+        for name, part in spec.tensors().items()
+        if isinstance(part, MatrixPart) and part.role == "values" and part.format is not FLOAT
+    }
+    if not matrices:
+        raise InvalidInput(f"spec has quant=None, or no matrix to quantise; expected a quant of {', '.join(FORMATS)}")
+    first = next(iter(matrices.values()))
+    device = getattr(weights.get(first.matrix), "device", torch.device("cpu"))
+    floats = dict(weights)
+    for name, part in matrices.items():
+        floats[name] = check(name, weights.get(name), part.matrix_shape, FLOATS, device)
     if calibration is not None:
-        width = next(iter(expected.values())).shape[-1]
-        calibration = check("calibration", calibration, (None, width), FLOATS, device).float()
+        calibration = check("calibration", calibration, (None, first.matrix_shape[-1]), FLOATS, device).float()
         if not len(calibration) or not calibration.isfinite().all():
             raise InvalidInput("calibration is empty or holds NaN or infinity; expected finite rows")
 
-    if isinstance(spec, LinearSpec | QKVSpec):
-        return out | _matrix("weight", out["weight"], _inputs(spec.quant, calibration), strength)
-    experts = spec.experts if isinstance(spec, MoESpec) else spec
-    if experts.quant:
-        out |= _experts(experts, out, _inputs(experts.quant, calibration), routing, strength)
-    if isinstance(spec, MoESpec) and spec.shared and spec.shared.quant:
-        inputs = _inputs(spec.shared.quant, calibration)
-        shared = _network(experts, out["shared_w13"], out["shared_w2"], None, inputs, strength)
-        out |= {f"shared_{name}": tensor for name, tensor in shared.items()}
+    out = dict(floats)
+    for name, part in matrices.items():
+        inputs = None
+        if calibration is not None and "smooth" in part.format.grids:
+            if isinstance(spec, ExpertsSpec | MoESpec):
+                experts = spec.experts if isinstance(spec, MoESpec) else spec
+                inputs = _expert_inputs(experts, name, floats, calibration, routing)
+            elif part is first:
+                inputs = iter([calibration])
+        out |= _encode_stack(part, floats[name], inputs, strength)
     return out
 
 
-def _inputs(quant: QuantSpec | None, calibration: Tensor | None) -> Tensor | None:
-    """The calibration rows if this scheme smooths."""
-    if quant and quant.scheme not in ("w8a8", "w8a16"):
-        raise InvalidInput(f"quant is {quant.scheme}; expected w8a8 or w8a16")
-    return calibration if quant and quant.scheme == "w8a8" else None
-
-
-def _experts(
+def _expert_inputs(
     spec: ExpertsSpec,
+    name: str,
     weights: Mapping[str, Tensor],
-    inputs: Tensor | None,
+    calibration: Tensor,
     routing: tuple[Tensor, Tensor] | None,
-    strength: float,
-) -> dict[str, Tensor]:
-    ids = None
-    if inputs is not None and routing is not None:
-        ids = check("routing ids", routing[1], (len(inputs), spec.top_k), INTEGERS, inputs.device)
-    local_to_global = (
-        {local: id_ for id_, local in enumerate(weights["expert_map"].tolist())} if "expert_map" in weights else {}
-    )
-    count, out = len(weights["w13"]), {}
+) -> Iterator[Tensor]:
+    """The rows that enter each expert's matrix called `name`."""
+    tokens: Iterable[Tensor]
+    if name.startswith("shared_"):
+        w13, b13, tokens = weights["shared_w13"][None], None, [calibration]
+    else:
+        w13, b13, tokens = weights["w13"], weights.get("b13"), _routed_tokens(spec, weights, calibration, routing)
+    for expert, rows in enumerate(tokens):
+        if name.endswith("w2"):
+            hidden = rows @ w13[expert].float().T + (0 if b13 is None else b13[expert])
+            rows = activate(hidden, spec.activation, spec.gated)
+        yield rows
+
+
+def _routed_tokens(
+    spec: ExpertsSpec, weights: Mapping[str, Tensor], calibration: Tensor, routing: tuple[Tensor, Tensor] | None
+) -> Iterator[Tensor]:
+    count = len(weights["w13"])
+    if routing is None:
+        yield from [calibration] * count
+        return
+    ids = check("routing ids", routing[1], (len(calibration), spec.top_k), INTEGERS, calibration.device)
+    expert_map = weights["expert_map"].tolist() if "expert_map" in weights else []
+    global_ids = {local: global_id for global_id, local in enumerate(expert_map)}
     for expert in range(count):
-        rows = inputs
-        if inputs is not None and ids is not None:
-            own = inputs[(ids == local_to_global.get(expert, expert)).any(1)]
-            rows = own if len(own) >= _FEW_TOKENS else inputs
-        bias = weights["b13"][expert] if "b13" in weights else None
-        for name, tensor in _network(spec, weights["w13"][expert], weights["w2"][expert], bias, rows, strength).items():
+        own = calibration[(ids == global_ids.get(expert, expert)).any(1)]
+        yield own if len(own) >= _FEW_TOKENS else calibration
+
+
+def _encode_stack(
+    part: MatrixPart, weight: Tensor, inputs: Iterator[Tensor] | None, strength: float
+) -> dict[str, Tensor]:
+    """One matrix at a time, so that only one is ever held in float32."""
+    if weight.dim() == 2:
+        return _encode(part, weight, None if inputs is None else next(inputs), strength)
+    out: dict[str, Tensor] = {}
+    for index, matrix in enumerate(weight):
+        for name, tensor in _encode_stack(part, matrix, inputs, strength).items():
             if name not in out:
-                out[name] = tensor.new_empty(count, *tensor.shape)
-            out[name][expert] = tensor
+                out[name] = tensor.new_empty(len(weight), *tensor.shape)
+            out[name][index] = tensor
     return out
 
 
-def _network(
-    spec: ExpertsSpec, w13: Tensor, w2: Tensor, bias: Tensor | None, inputs: Tensor | None, strength: float
-) -> dict[str, Tensor]:
-    inner = None
-    if inputs is not None:
-        inner = activate(inputs @ w13.float().T + (0 if bias is None else bias), spec.activation, spec.gated)
-    return _matrix("w13", w13, inputs, strength) | _matrix("w2", w2, inner, strength)
-
-
-def _matrix(name: str, weight: Tensor, inputs: Tensor | None, strength: float) -> dict[str, Tensor]:
-    weight, out = weight.to(torch.float32, copy=True), {}
+def _encode(part: MatrixPart, weight: Tensor, inputs: Tensor | None, strength: float) -> dict[str, Tensor]:
+    weight, tensors = weight.to(torch.float32, copy=True), {}
     if inputs is not None:
         smooth = _ranges(weight) ** (1 - strength) / _ranges(inputs) ** strength
         # Centred on 1, so that it also fits the 16 bits in which some SDKs keep it.
-        out[smooth_name(name)] = smooth = smooth / smooth.median()
-        weight /= smooth
-    scale = torch.maximum(weight.amax(1), -weight.amin(1)) / 127
-    if not scale.isfinite().all():
-        raise InvalidInput(f"{name} holds NaN or infinity; expected finite weights")
-    scale = torch.where(scale > 0, scale, 1)
-    return out | {name: weight.div_(scale[:, None]).round_().clamp_(-127, 127).to(torch.int8), f"{name}_scale": scale}
+        tensors["smooth"] = smooth / smooth.median()
+        weight /= tensors["smooth"]
+    if not all(extreme.isfinite() for extreme in weight.aminmax()):
+        raise InvalidInput(f"{part.matrix} holds NaN or infinity; expected finite weights")
+    tensors |= part.format.encode(weight)
+    return {tensor_name(part.matrix, role): tensor for role, tensor in tensors.items()}
 
 
 def _ranges(rows: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """How an op describes its inputs, sizes and cost to the trial, the bench, tuners and conformance."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +11,7 @@ from torch import Tensor
 from hal.core.batch import Batch
 from hal.core.random import Random
 from hal.core.spec import SpecT, Weight
+from hal.formats.format import FLOAT, MatrixPart
 from hal.ops.sample_sequences import Sequences
 
 Tensors = dict[str, Tensor]
@@ -67,13 +67,15 @@ class Sample(Generic[SpecT]):
     def weight(self, name: str, weight: Weight) -> Tensor:
         """One of the spec's tensors, scaled so that activations stay near 1."""
         shape = [length or VOCABULARY for length in weight.shape]
-        if weight.kind == "matrix":
-            spread = 48 if weight.dtype is torch.int8 else shape[-1] ** -0.5
-            return self.random.matrix(shape, weight.dtype or self.dtype, spread)
-        values = self.random.normal(*shape) / 4
-        if name.endswith("_scale"):
-            return values.exp() / 48 / math.sqrt(self.spec.tensors()[name.removesuffix("_scale")].shape[-1] or 1)
-        return values.exp() if name.endswith("smooth") else values
+        if isinstance(weight, MatrixPart):
+            sample = partial(weight.format.sample, weight.role, columns=weight.matrix_shape[-1])
+        elif weight.kind == "matrix":
+            sample = partial(FLOAT.sample, "values", columns=shape[-1])
+        else:
+            return self.random.normal(*shape) / 4
+        if weight.kind == "vector":
+            return sample(self.random.normal(*shape))
+        return self.random.matrix(shape, lambda noise: sample(noise).to(weight.dtype or self.dtype))
 
     def inputs(self, tokens: int, source: str = "") -> Tensors:
         """A call's tensors, each with a row for each token."""

@@ -10,26 +10,18 @@ from hal.core.collectives import gather_objects
 from hal.core.errors import InvalidInput
 from hal.core.spec import Spec
 
-# The fields that a group divides among its ranks, perhaps unevenly.
-_SHARDED = {
-    "tp_group": {"experts.intermediate_size", "shared.intermediate_size"},
-    "ep_group": {"experts.num_local_experts"},
-}
-
 
 def take_groups(spec: Spec[Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    """Remove a MoE layer's process groups from `arguments`, and return those of more than one rank."""
-    groups = {name: arguments.pop(name) for name in _SHARDED if name in arguments and spec.op == "moe"}
+    """Remove the spec's process groups from `arguments`, and return those of more than one rank."""
+    groups = {name: arguments.pop(name) for name in spec._group_fields() if name in arguments}
     for name, group in groups.items():
         if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
             raise InvalidInput(f"{name} is {type(group).__name__}; expected a process group that this rank belongs to")
     groups = {name: group for name, group in groups.items() if group.size() > 1}
     if len(groups) == 2:
-        tp_ranks, ep_ranks = (set(dist.get_process_group_ranks(group)) for group in groups.values())
-        if len(tp_ranks & ep_ranks) > 1:
-            raise InvalidInput(
-                f"tp_group and ep_group share ranks {sorted(tp_ranks & ep_ranks)}; expected only this one"
-            )
+        first, second = (set(dist.get_process_group_ranks(group)) for group in groups.values())
+        if len(first & second) > 1:
+            raise InvalidInput(f"{' and '.join(groups)} share ranks {sorted(first & second)}; expected only this one")
     return groups
 
 
@@ -41,22 +33,24 @@ def agreement(groups: dict[str, Any]) -> Iterator[Callable[[Spec[Any]], None]]:
         yield specs.append
     except Exception as error:
         if groups:
-            _compare(groups, {}, f"rank {dist.get_rank()} could not build: {error}")
+            _compare(groups, None, f"rank {dist.get_rank()} could not build: {error}")
         raise
-    if groups and (problem := _compare(groups, _flatten(specs[0].model_dump(mode="json")), None)):
+    if groups and (problem := _compare(groups, specs[0], None)):
         raise InvalidInput(problem)
 
 
-def _compare(groups: dict[str, Any], fields: dict[str, Any], problem: str | None) -> str | None:
+def _compare(groups: dict[str, Any], spec: Spec[Any] | None, problem: str | None) -> str | None:
+    fields = _flatten(spec.model_dump(mode="json")) if spec else {}
+    divided = spec._group_fields() if spec else {}
     # The first group goes again, so that what the second one found reaches the whole grid.
     for name in [*groups, *list(groups)[:-1]]:
         reports = gather_objects((dist.get_rank(), fields, problem), groups[name])
-        problem = next((found for _, _, found in reports if found), None) or _difference(name, reports)
+        problem = next((found for _, _, found in reports if found), None) or _difference(name, reports, divided[name])
     return problem
 
 
-def _difference(group: str, reports: list[tuple[int, dict[str, Any], None]]) -> str | None:
-    for field in sorted({field for _, fields, _ in reports for field in fields} - _SHARDED[group]):
+def _difference(group: str, reports: list[tuple[int, dict[str, Any], None]], divided: set[str]) -> str | None:
+    for field in sorted({field for _, fields, _ in reports for field in fields} - divided):
         values = {rank: fields.get(field) for rank, fields, _ in reports}
         if len(set(map(repr, values.values()))) > 1:
             found = ", ".join(f"{value} on rank {rank}" for rank, value in values.items())

@@ -73,11 +73,9 @@ class Backend:
 
         expected = spec.tensors()
         prepared = {name: for_kernel(tensor, expected[name]) for name, tensor in tensors.items()}
-        if "b2" in prepared and "tp_group" in groups and groups["tp_group"].rank() > 0:
-            prepared["b2"] = torch.zeros_like(prepared["b2"])  # every rank holds it, and the sum must count it once
         for_parts = copy.copy(self)
         for_parts._pinned = {}
-        kernel = self._offers[spec.op, support.kernel].kernel(spec, prepared, for_parts, groups)
+        kernel = self._offers[spec.op, support.kernel].kernel(spec, spec._on_rank(prepared, groups), for_parts, groups)
         small = {name: tensor for name, tensor in tensors.items() if expected[name].kind != "matrix"}
         return cast(OpT, op_type(kernel, support, small))
 

@@ -51,7 +51,9 @@ def get_backend(
     """
     name = name or os.environ.get("HAL_BACKEND", "").strip() or None
     wanted = None if device is None else read_device(device)
-    options = dict(emulate) if isinstance(emulate, Mapping) else {} if emulate else None
+    options: dict[str, Any] | None = {} if emulate else None
+    if isinstance(emulate, Mapping):
+        options = dict(emulate)
     if name is not None:
         return _start(name, _load(_find(name)), wanted, strict, options)
     if options is not None:
@@ -114,7 +116,11 @@ def _registered() -> tuple[dict[str, EntryPoint], list[EntryPoint]]:
         return entry.name, not entry.value.startswith("hal_backends."), entry.value
 
     owners: dict[str, EntryPoint] = {}
-    displaced = [e for e in sorted(entries, key=precedence) if owners.setdefault(e.name, e).value != e.value]
+    displaced = []
+    for entry in sorted(entries, key=precedence):
+        owner = owners.setdefault(entry.name, entry)
+        if owner.value != entry.value:
+            displaced.append(entry)
     return owners, displaced
 
 

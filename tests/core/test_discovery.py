@@ -91,8 +91,8 @@ def test_every_reason_is_given_and_the_fallback_warns_once(install_plugin):
     assert (bool(support), support.kernel, support.native, support.verified) == (True, "portable", False, True)
     assert [reason.removeprefix("acme norm kernel ") for reason in support.reasons] == [
         "wide: size is 10; supported: multiples of 64",
-        "wide: offset is 1.0; supported: 0.0",
         "wide: dtype is float32; supported: bfloat16",
+        "wide: offset is 1.0; supported: 0.0",
         "wide: capture is True; this kernel cannot be captured",
         "narrow: size is 10; supported: up to 8",
         "narrow: offset is 1.0; supported: 0.0",

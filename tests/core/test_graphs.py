@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import hal
+from hal.core.graph.compiling import is_tracing, trace
+from hal.core.pools import Pool
 from hal.testing import sample_weights
 from hal.vendor import Tape, launch
 
@@ -178,6 +180,36 @@ def test_inductor_keeps_the_rest_of_a_cache_that_shares_its_storage():
     step(x, hal.KVCache(compiled[2], compiled[3]), batch)
     qkv(x, hal.KVCache(eager[2], eager[3]), batch)
     assert torch.equal(compiled, eager)
+
+
+class Ledger(Pool):
+    """Three tensors of three dtypes, written by a call with three results of three shapes."""
+
+    def record(self, x):
+        if is_tracing():
+            results = ((x.shape, x.dtype), (x.shape[:1], torch.int64), ((), torch.float16))
+            return trace(self._handle, [x], *results, pool=self._traced)
+        codes, scales, calls = self._tensors
+        codes.copy_(x.sign())
+        scales.copy_(x.abs().amax(1))
+        calls += 1
+        return x * 2, x.argmax(1), x.sum().half()
+
+    def _untraced(self, inputs, pool):
+        return self._over(*pool).record(*inputs)
+
+
+@pytest.mark.slow
+def test_a_compiled_call_may_write_any_pool_and_return_any_shapes():
+    torch._dynamo.reset()
+    compiled, eager = (
+        Ledger(torch.zeros(2, 3, dtype=torch.int8), torch.zeros(2), torch.zeros(2, dtype=torch.int32)) for _ in range(2)
+    )
+    x = torch.tensor([[1.0, -4, 2], [0, 3, -1]])
+    step = torch.compile(lambda x: compiled.record(x), backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(step(x), eager.record(x))
+    torch.testing.assert_close(compiled._tensors, eager._tensors)
+    assert (compiled._tensors[1].tolist(), compiled.nbytes) == ([4, 3], 22)
 
 
 class Doubler:

@@ -76,7 +76,8 @@ def test_chunks_change_nothing(interpreted, monkeypatch):
 def test_scratch_is_bounded(quant):
     def matrices(*shape):
         weight = torch.empty(shape, dtype=torch.int8 if quant else torch.bfloat16, device="meta")
-        return experts.Matrices(weight, None, weight[..., 0], weight[:, 0] if quant else None, quant)
+        tensors = {"w": weight, "w_scale": weight[..., 0], "w_smooth": weight[:, 0]}
+        return hal.vendor.Matrix.find(tensors, "w", quant and hal.QuantSpec(quant))
 
     class Counting(Recorder):
         def empty(self, *shape, dtype):

@@ -22,10 +22,11 @@ is_tracing = torch.compiler.is_dynamo_compiling
 _objects: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _serial = itertools.count()
 
-_RESULT = "SymInt[] shape, ScalarType dtype, ScalarType? second_dtype) -> (Tensor, Tensor)"
+MAX_RESULTS = 4
+Result = tuple[Sequence[int], torch.dtype]  # shape and dtype
+
 _library = torch.library.Library("hal", "DEF")
-_library.define(f"call(Tensor op, Tensor?[] inputs, {_RESULT}")
-_library.define(f"update(Tensor op, Tensor?[] inputs, Tensor(a!) first, Tensor(b!) second, {_RESULT}")
+_operators: dict[tuple[int, int], Any] = {}  # by the number of a pool's tensors, and of results
 
 
 def register(value: Any) -> Tensor:
@@ -52,30 +53,42 @@ def for_trace(pool: Tensor) -> Tensor:
     return pool
 
 
-def trace(
-    op: Tensor,
-    inputs: Sequence[Tensor | None],
-    shape: Sequence[int],
-    dtype: torch.dtype,
-    second_dtype: torch.dtype | None = None,
-    pool: tuple[Tensor, Tensor] | None = None,
-) -> Any:
-    """Stand for `find(op)._untraced(inputs, pool)`, which may write to `pool`.
-
-    It has one result, or two of the same shape if `second_dtype` is given.
-    """
+def trace(op: Tensor, inputs: Sequence[Tensor | None], *results: Result, pool: Sequence[Tensor] = ()) -> Any:
+    """Stand for `find(op)._untraced(inputs, pool)`, which may write to `pool`. Several results come as a tuple."""
     detached = [None if tensor is None else tensor.detach() for tensor in inputs]
-    if pool is None:
-        results = torch.ops.hal.call(op, detached, shape, dtype, second_dtype)
-    else:
-        results = torch.ops.hal.update(op, detached, pool[0], pool[1], shape, dtype, second_dtype)
-    return results[0] if second_dtype is None else results
+    forms = [part for result in results for part in result]
+    return _operators[len(pool), len(results)](op, detached, *pool, *forms)
 
 
-def _run(op: Tensor, inputs: list[Any], pool: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor]:
-    results = find(op)._untraced(inputs, pool)
-    first, second = results if isinstance(results, tuple) else (results, results.new_empty(0))
-    return _own(first), _own(second)
+def allow_pool(tensors: int) -> None:
+    """Define the custom ops for pools of this many tensors, before a trace needs them.
+
+    Each count has its own schema, because a custom op that mutates can return no list.
+    """
+    for results in range(1, MAX_RESULTS + 1):
+        if (tensors, results) not in _operators:
+            _operators[tensors, results] = _define(tensors, results)
+
+
+def _define(tensors: int, results: int) -> Any:
+    def run(op: Tensor, inputs: list[Any], *rest: Any) -> Any:
+        found = find(op)._untraced(inputs, rest[:tensors])
+        return _own(found) if results == 1 else tuple(map(_own, found))
+
+    def fake(op: Tensor, inputs: list[Any], *rest: Any) -> Any:
+        shapes, dtypes = rest[tensors::2], rest[tensors + 1 :: 2]
+        empty = [inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+        return empty[0] if results == 1 else tuple(empty)
+
+    name = f"call_{tensors}_{results}"
+    arguments = ["Tensor op", "Tensor?[] inputs"]
+    arguments += [f"Tensor(a{i}!) pool{i}" for i in range(tensors)]
+    arguments += [f"SymInt[] shape{i}, ScalarType dtype{i}" for i in range(results)]
+    returns = ", ".join(["Tensor"] * results)
+    _library.define(f"{name}({', '.join(arguments)}) -> ({returns})")
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"hal::{name}", fake, lib=_library)
+    return getattr(torch.ops.hal, name).default
 
 
 def _own(result: Tensor) -> Tensor:
@@ -84,13 +97,6 @@ def _own(result: Tensor) -> Tensor:
     return result if is_whole else result.clone(memory_format=torch.contiguous_format)
 
 
-def _fake(op: Tensor, inputs: list[Any], *rest: Any) -> tuple[Tensor, Tensor]:
-    shape, dtype, second_dtype = rest[-3:]
-    second = inputs[0].new_empty(0 if second_dtype is None else shape, dtype=second_dtype or dtype)
-    return inputs[0].new_empty(shape, dtype=dtype), second
-
-
-_library.impl("call", lambda op, inputs, *result: _run(op, inputs, None), "CompositeExplicitAutograd")
-_library.impl("update", lambda op, inputs, a, b, *result: _run(op, inputs, (a, b)), "CompositeExplicitAutograd")
-torch.library.register_fake("hal::call", _fake, lib=_library)
-torch.library.register_fake("hal::update", _fake, lib=_library)
+# A compiled graph that is loaded from a cache may name these before any pool is made.
+allow_pool(0)
+allow_pool(2)

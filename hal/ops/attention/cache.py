@@ -10,8 +10,8 @@ from torch import Tensor
 
 from hal.core.checks import FLOATS, check
 from hal.core.errors import InvalidInput
-from hal.core.graph.compiling import for_trace, is_tracing, register, trace
-from hal.core.pools import FixedTensors, Indices, check_indices, check_no_overlap, copy_entries, put_rows
+from hal.core.graph.compiling import is_tracing, trace
+from hal.core.pools import Indices, Pool, check_indices, check_no_overlap, copy_entries, put_rows
 
 CacheLayout = Literal["token_major", "head_major", "key_transposed", "stacked", "strided"]
 
@@ -23,7 +23,7 @@ _MEMORY_ORDERS = {
 }
 
 
-class KVCache(FixedTensors):
+class KVCache(Pool):
     """Keys and values in blocks. `attention.new_cache` allocates one; `KVCache(k, v)` wraps an engine's.
 
     `k` and `v` are always indexed [block, token, head, dim], and their strides give the layout:
@@ -49,21 +49,13 @@ class KVCache(FixedTensors):
         """Every layout that the strides satisfy."""
         self._form: tuple[Any, ...] = (k.device, k.dtype, *k.shape[1:], v.shape[3])
         self._store: Callable[[Tensor, Tensor, KVCache, Tensor], None] = store
-        self._traced = (for_trace(self.k), for_trace(self.v))
-        self._handle = register(self)
-
-    def __reduce__(self) -> Any:
-        return KVCache, (self.k, self.v)
-
-    @property
-    def nbytes(self) -> int:
-        return (self.k.numel() + self.v.numel()) * self.k.element_size()
+        super().__init__(self.k, self.v)
 
     def write(self, k: Tensor, v: Tensor, slots: Indices) -> None:
         """Store [T, kv_heads, D] keys and values. A negative slot is not written, nor a row past the last slot."""
         device, dtype, _, heads, key_dim, value_dim = self._form
         if is_tracing():
-            trace(self._handle, [k, v, torch.as_tensor(slots, device=device)], [0], k.dtype, pool=self._traced)
+            trace(self._handle, [k, v, torch.as_tensor(slots, device=device)], ([0], k.dtype), pool=self._traced)
             return
         slots = check_indices("slots", slots, self.num_blocks * self.block_size, device, skip_negative=True)
         count = slots.shape[0]
@@ -79,24 +71,17 @@ class KVCache(FixedTensors):
         slots = check_indices("slots", slots, self.num_blocks * self.block_size, self.k.device, skip_negative=True)
         index, valid = _locate(self, slots)
         valid = valid[:, None, None]
-        k, v = self._pools()
+        k, v = self._current()
         return torch.where(valid, k[index], 0), torch.where(valid, v[index], 0)
 
     def copy_blocks(self, source: Indices, destination: Indices) -> None:
         """Copy whole blocks, reading every source before any write."""
-        copy_entries(self._pools(), source, destination)
+        copy_entries(self._current(), source, destination)
 
     def __repr__(self) -> str:
         return f"<hal.KVCache of {self.num_blocks} blocks of {self.block_size}, {self.layouts[0]}, on {self.k.device}>"
 
-    def _pools(self) -> tuple[Tensor, Tensor]:
-        return self._traced if is_tracing() else (self.k, self.v)
-
-    def _over(self, k: Tensor, v: Tensor) -> KVCache:
-        """The cache that a compiled graph means by these: this one, unless the compiler made copies."""
-        return self if (k.data_ptr(), v.data_ptr()) == (self.k.data_ptr(), self.v.data_ptr()) else KVCache(k, v)
-
-    def _untraced(self, inputs: list[Tensor], pool: tuple[Tensor, Tensor]) -> Tensor:
+    def _untraced(self, inputs: list[Tensor], pool: tuple[Tensor, ...]) -> Tensor:
         self._over(*pool).write(*inputs)
         return inputs[0].new_empty(0)
 
@@ -116,13 +101,11 @@ def allocate(
     if layout == "stacked":
         both = torch.zeros(2, *shape, dtype=dtype, device=device)
         return KVCache(both[0], both[1])
-    k, v = (
-        torch.zeros([shape[axis] for axis in order], dtype=dtype, device=device).permute(
-            [order.index(a) for a in range(4)]
-        )
-        for order in _MEMORY_ORDERS.get(layout, _MEMORY_ORDERS["token_major"])
-    )
-    return KVCache(k, v)
+    pools = []
+    for order in _MEMORY_ORDERS.get(layout, _MEMORY_ORDERS["token_major"]):
+        memory = torch.zeros([shape[axis] for axis in order], dtype=dtype, device=device)
+        pools.append(memory.permute([order.index(axis) for axis in range(4)]))
+    return KVCache(*pools)
 
 
 def _locate(cache: KVCache, slots: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:

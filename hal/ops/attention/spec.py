@@ -14,14 +14,14 @@ from hal.core.graph.compiling import find, is_tracing, trace
 from hal.core.kernel import Kernel
 from hal.core.op import KernelT, Op
 from hal.core.spec import DTYPE, FLAG, Option, Options, Spec, SpecT, Weight
-from hal.core.types import Count, DType, Positive, Scalar, dtype_name
+from hal.core.types import Count, DType, Positive, Scalar
 from hal.ops.attention.cache import CacheLayout, KVCache, allocate, store
 
 if TYPE_CHECKING:
     from hal.core.capabilities import Capabilities
 
 CACHE_SIZES = ("num_heads", "num_kv_heads", "heads_per_kv_head", "head_dim", "block_size", "max_tokens")
-CACHE_OPTIONS = {"dtype": DTYPE, "cache_layout": Option("token_major", get_args(CacheLayout))}
+CACHE_OPTIONS = {"dtype": DTYPE, "cache_layout": Option("token_major", get_args(CacheLayout), superset="strided")}
 
 
 class AttentionSpec(Spec["Attention"]):
@@ -41,6 +41,7 @@ class AttentionSpec(Spec["Attention"]):
         "softcap": Option(None),
         "has_sinks": FLAG,
     }
+    free = ("scale",)
 
     num_heads: Count
     num_kv_heads: Count
@@ -64,14 +65,10 @@ class AttentionSpec(Spec["Attention"]):
         return self
 
     def traits(self) -> dict[str, Scalar]:
-        return self._cache_traits() | self._fields("causal", "window", "softcap", "has_sinks")
+        return super().traits() | {"heads_per_kv_head": self.num_heads // self.num_kv_heads}
 
     def tensors(self) -> dict[str, Weight]:
         return {"sinks": Weight((self.num_heads,))} if self.has_sinks else {}
-
-    def _cache_traits(self) -> dict[str, Scalar]:
-        traits = self._fields("num_heads", "num_kv_heads", "head_dim", "block_size", "cache_layout")
-        return traits | {"dtype": dtype_name(self.dtype), "heads_per_kv_head": self.num_heads // self.num_kv_heads}
 
     def _settled(self, capabilities: Capabilities) -> AttentionSpec:
         return self.replace(
@@ -139,7 +136,7 @@ class Attention(CacheOp[AttentionSpec, AttentionKernel]):
     def __call__(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         """[T, heads, D] in and out. The new tokens' keys and values must be in the cache already."""
         if is_tracing():
-            return trace(self._handle, [q, batch._handle, cache._handle, *cache._traced], q.shape, q.dtype)
+            return trace(self._handle, [q, batch._handle, cache._handle, *cache._traced], (q.shape, q.dtype))
         spec = self.spec
         self._check_step(cache, batch)
         q = check("q", q, (batch.num_tokens, spec.num_heads, spec.head_dim), (spec.dtype,), self.device)
@@ -170,5 +167,5 @@ class Attention(CacheOp[AttentionSpec, AttentionKernel]):
         return num_blocks, self.spec.block_size or 0, self.spec.num_kv_heads, self.spec.head_dim
 
     def _untraced(self, inputs: list[Any], pool: Any) -> Any:
-        q, batch, cache, k, v = inputs
-        return self(q, find(cache)._over(k, v), find(batch))
+        q, batch, cache, *tensors = inputs
+        return self(q, find(cache)._over(*tensors), find(batch))

@@ -57,8 +57,7 @@ class DeltaNetSpec(Spec["DeltaNet"]):
         return [keys, keys, self.num_value_heads * self.value_dim]
 
     def traits(self) -> dict[str, Scalar]:
-        traits = self._fields("num_key_heads", "num_value_heads", "key_dim", "value_dim", "conv_size")
-        return traits | {"dtype": dtype_name(self.dtype), "state_dtype": dtype_name(self.state_dtype or torch.float32)}
+        return super().traits() | {"state_dtype": dtype_name(self.state_dtype or torch.float32)}
 
     def tensors(self) -> dict[str, Weight]:
         per_head = Weight((self.num_value_heads,))
@@ -112,10 +111,8 @@ class DeltaNet(Op[DeltaNetSpec, DeltaNetKernel]):
         """qkv [T, channels], and a and b [T, value heads], to [T, value heads, value_dim]. Updates the state."""
         spec, device = self.spec, self.device
         if is_tracing():
-            shape = [qkv.shape[0], spec.num_value_heads, spec.value_dim]
-            return trace(
-                self._handle, [qkv, a, b, batch._handle], shape, qkv.dtype, None, (state.conv, state.recurrent)
-            )
+            result = ([qkv.shape[0], spec.num_value_heads, spec.value_dim], qkv.dtype)
+            return trace(self._handle, [qkv, a, b, batch._handle], result, pool=(state.conv, state.recurrent))
         check_batch(batch, device)
         tokens = batch.num_tokens
         qkv = check("qkv", qkv, (tokens, self._conv_shape[1]), (spec.dtype,), device)

@@ -2,16 +2,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hal.formats.matrix import Matrix
 from hal.ops.experts.spec import ActivationSpec, ExpertsKernel
-from hal.ops.portable_math import CHUNK_ELEMENTS, may_sync, project, without_autocast
+from hal.ops.portable_math import CHUNK_ELEMENTS, may_sync, without_autocast
 
 
 class PortableExperts(ExpertsKernel):
     """Sorts the (token, choice) pairs by expert, and runs each expert on its rows."""
 
     def prepare(self) -> None:
-        self._count = len(self.tensors["w13"])
-        width = max(self.spec.hidden_size, self.tensors["w13"].shape[1])
+        self._w13 = Matrix.find(self.tensors, "w13", self.spec.quant, bias="b13")
+        self._w2 = Matrix.find(self.tensors, "w2", self.spec.quant, bias="b2")
+        self._count, rows, columns = self._w13.shape
+        self._experts_at_once = max(1, CHUNK_ELEMENTS // (rows * columns))
+        width = max(rows, columns)
         self._chunk_tokens = max(1, CHUNK_ELEMENTS // (self.spec.top_k * width))
 
     @without_autocast
@@ -59,24 +63,16 @@ class PortableExperts(ExpertsKernel):
         shift = (block_ends - block_counts) * size - (counts.cumsum(0) - counts)
 
         experts = (torch.arange(blocks, device=device)[:, None] >= block_ends).sum(1).clamp(max=self._count - 1)
-        sources = (torch.arange(blocks * size, device=device).view(blocks, size) - shift[experts, None]).clamp(
-            0, pairs - 1
-        )
-        step = max(1, CHUNK_ELEMENTS // self.tensors["w13"][0].numel())
-        pieces = zip(sources.split(step), experts.split(step), strict=True)
+        padded_rows = torch.arange(blocks * size, device=device).view(blocks, size)
+        sources = (padded_rows - shift[experts, None]).clamp(0, pairs - 1)
+        pieces = zip(sources.split(self._experts_at_once), experts.split(self._experts_at_once), strict=True)
         padded = torch.cat([self._network(rows[source], expert) for source, expert in pieces]).flatten(0, 1)
         places = torch.arange(pairs, device=device) + shift[sorted_ids.clamp(max=self._count - 1)]
         return padded[places.clamp(max=blocks * size - 1)]
 
     def _network(self, rows: Tensor, expert: int | Tensor) -> Tensor:
-        def layer(x: Tensor, matrix: str, bias: str) -> Tensor:
-            scale, smooth, offset = (
-                self.tensors[name][expert] if name in self.tensors else None
-                for name in (f"{matrix}_scale", f"{matrix}_smooth", bias)
-            )
-            return project(x, self.tensors[matrix][expert], self.spec.quant, scale, smooth, offset)
-
-        return layer(activate(layer(rows, "w13", "b13"), self.spec.activation, self.spec.gated), "w2", "b2")
+        hidden = activate(self._w13.expert(expert).project(rows), self.spec.activation, self.spec.gated)
+        return self._w2.expert(expert).project(hidden)
 
 
 def activate(h: Tensor, activation: ActivationSpec, gated: bool) -> Tensor:

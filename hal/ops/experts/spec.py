@@ -14,7 +14,7 @@ from hal.core.graph.compiling import is_tracing, trace
 from hal.core.kernel import Kernel
 from hal.core.op import Op
 from hal.core.spec import DTYPE, FLAG, Option, Options, Spec, Weight
-from hal.core.types import Count, DType, Model, Positive, Scalar, dtype_name
+from hal.core.types import Count, DType, Model, Positive, Scalar
 from hal.formats.quant import QUANT_OPTIONS, QuantSpec, implied_quant, matrix_tensors, quant_traits
 from hal.ops.router.spec import check_top_k
 
@@ -63,6 +63,7 @@ class ExpertsSpec(Spec["Experts"]):
         "has_expert_map": FLAG,
         **QUANT_OPTIONS,
     }
+    free = ("activation.alpha",)
 
     num_experts: Count
     top_k: Count
@@ -87,27 +88,30 @@ class ExpertsSpec(Spec["Experts"]):
         return self
 
     def traits(self) -> dict[str, Scalar]:
-        traits = self._fields("num_experts", "top_k", "hidden_size", "intermediate_size", "gated", "weight_input")
-        return traits | {
-            "dtype": dtype_name(self.dtype),
+        return super().traits() | {
             "num_local_experts": self.num_local_experts or self.num_experts,
             "activation": self.activation.kind,
             "clamped": self.activation.limit is not None,
-            "has_bias": self.has_bias,
             "has_expert_map": self.num_local_experts is not None,
             **quant_traits(self.quant),
         }
 
     def tensors(self) -> dict[str, Weight]:
         experts = self.num_local_experts or self.num_experts
-        rows = self.intermediate_size * (2 if self.gated else 1)
-        tensors = matrix_tensors("w13", (experts, rows, self.hidden_size), self.dtype, self.quant)
-        tensors |= matrix_tensors("w2", (experts, self.hidden_size, self.intermediate_size), self.dtype, self.quant)
+        shapes = self._matrix_shapes(self.intermediate_size)
+        tensors: dict[str, Weight] = {}
+        for name, shape in shapes.items():
+            tensors |= matrix_tensors(name, (experts, *shape), self.dtype, self.quant)
         if self.has_bias:
-            tensors |= {"b13": Weight((experts, rows)), "b2": Weight((experts, self.hidden_size))}
+            tensors |= {"b13": Weight((experts, shapes["w13"][0])), "b2": Weight((experts, self.hidden_size))}
         if self.num_local_experts is not None:
             tensors["expert_map"] = Weight((self.num_experts,), "index", index_range=(-1, experts))
         return tensors
+
+    def _matrix_shapes(self, intermediate_size: int) -> dict[str, tuple[int, int]]:
+        """Of one expert."""
+        rows = 2 * intermediate_size if self.gated else intermediate_size
+        return {"w13": (rows, self.hidden_size), "w2": (self.hidden_size, intermediate_size)}
 
     def _implied_by(self, arguments: Mapping[str, Any]) -> ExpertsSpec:
         local = self.num_local_experts
@@ -130,17 +134,16 @@ class Experts(Op[ExpertsSpec, ExpertsKernel]):
         """x [T, H], with [T, k] weights of any float dtype and int32 or int64 ids, to [T, H]."""
         spec = self.spec
         if is_tracing():
-            return trace(self._handle, [x, weights, ids], x.shape, x.dtype)
+            return trace(self._handle, [x, weights, ids], (x.shape, x.dtype))
         x = check("x", x, (None, spec.hidden_size), (spec.dtype,), self.device)
         tokens = x.shape[0]
         weights, ids = check_routing(weights, ids, (tokens, spec.top_k), self.device)
         self._admit(tokens)
         return self._kernel(x, weights, ids) if tokens else x.new_empty(x.shape)
 
-    def _untraced(self, inputs: list[Any], pool: Any) -> Any:
-        return self(*inputs)
-
 
 def check_routing(weights: Any, ids: Any, shape: tuple[int, int], device: torch.device) -> tuple[Tensor, Tensor]:
     weights = check("weights", weights, shape, FLOATS, device)
-    return weights if weights.dtype is torch.float32 else weights.float(), check("ids", ids, shape, INTEGERS, device)
+    if weights.dtype is not torch.float32:
+        weights = weights.float()
+    return weights, check("ids", ids, shape, INTEGERS, device)

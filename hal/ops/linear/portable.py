@@ -1,16 +1,17 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from hal.formats.matrix import Matrix
 from hal.ops.linear.spec import LinearKernel
-from hal.ops.portable_math import project, without_autocast
+from hal.ops.portable_math import without_autocast
 
 
 class PortableLinear(LinearKernel):
+    def prepare(self) -> None:
+        self._matrix = Matrix.find(self.tensors, "weight", self.spec.quant, bias="bias")
+
     @without_autocast
     def __call__(self, x: Tensor) -> Tensor:
-        get = self.tensors.get
         if self.spec.quant is None and not self.spec.has_bias:
-            return F.linear(x, self.tensors["weight"])
-        return project(x, self.tensors["weight"], self.spec.quant, get("weight_scale"), get("smooth"), get("bias")).to(
-            x.dtype
-        )
+            return F.linear(x, self._matrix.values)
+        return self._matrix.project(x).to(x.dtype)

@@ -12,7 +12,7 @@ from hal.core.graph.compiling import is_tracing, trace
 from hal.core.kernel import Kernel
 from hal.core.op import Op
 from hal.core.spec import DTYPE, FLAG, Options, Spec, Weight
-from hal.core.types import Count, DType, Scalar, dtype_name
+from hal.core.types import Count, DType, Scalar
 from hal.formats.quant import QUANT_OPTIONS, QuantSpec, implied_quant, matrix_tensors, quant_traits
 
 
@@ -30,8 +30,7 @@ class LinearSpec(Spec["Linear"]):
     quant: QuantSpec | None = None
 
     def traits(self) -> dict[str, Scalar]:
-        traits = self._fields("in_features", "out_features", "has_bias")
-        return traits | {"dtype": dtype_name(self.dtype), **quant_traits(self.quant)}
+        return super().traits() | quant_traits(self.quant)
 
     def tensors(self) -> dict[str, Weight]:
         tensors = matrix_tensors("weight", (self.out_features, self.in_features), self.dtype, self.quant)
@@ -54,7 +53,7 @@ class Linear(Op[LinearSpec, LinearKernel]):
         """[..., in] to [..., out]."""
         spec = self.spec
         if is_tracing():
-            return trace(self._handle, [x], [*x.shape[:-1], spec.out_features], x.dtype)
+            return trace(self._handle, [x], ([*x.shape[:-1], spec.out_features], x.dtype))
         rows = check_rows("x", x, spec.in_features, spec.dtype, self.device)
         tokens = rows.shape[0]
         self._admit(tokens)
@@ -63,6 +62,3 @@ class Linear(Op[LinearSpec, LinearKernel]):
             return out
         *leading, _ = x.shape
         return out.reshape(*leading, spec.out_features)
-
-    def _untraced(self, inputs: list[Any], pool: Any) -> Any:
-        return self(*inputs)

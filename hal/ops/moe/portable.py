@@ -28,11 +28,10 @@ class ComposedMoE(MoEKernel):
             self._exchange.prepare(self._owners, self.experts._kernel)
         self.shared = self._build_part("shared", "shared_") if spec.shared else None
         if (weight := self.tensors.get("router_weight")) is not None:
-            wide = torch.promote_types(weight.dtype, spec.router_dtype or spec.experts.dtype)
+            dtype = torch.promote_types(weight.dtype, spec.experts.dtype)
+            dtype = torch.promote_types(dtype, spec.router_dtype or dtype)
             # Rounding the product before a bias is added could move a choice by more than a near-tie.
-            self._router_weight = weight.to(
-                torch.float32 if spec.has_logit_bias else torch.promote_types(wide, spec.experts.dtype)
-            )
+            self._router_weight = weight.to(torch.float32 if spec.has_logit_bias else dtype)
 
     def __call__(
         self, x: Tensor, token_ids: Tensor | None, logits: Tensor | None, routing: Routing | None

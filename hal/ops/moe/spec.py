@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+import torch
 from pydantic import model_validator
 from torch import Tensor
 
@@ -17,8 +18,8 @@ from hal.core.graph.state import state
 from hal.core.kernel import Kernel
 from hal.core.op import Op
 from hal.core.spec import DTYPE, FLAG, Option, Options, Spec, Weight
-from hal.core.types import Count, DType, Model, Scalar, dtype_name
-from hal.formats.quant import QUANT_OPTIONS, QuantSpec, implied_quant, quant_traits
+from hal.core.types import Count, DType, Model, Scalar
+from hal.formats.quant import QUANT_OPTIONS, QuantSpec, implied_quant, matrix_tensors, quant_traits
 from hal.ops.experts.spec import ExpertsSpec, check_routing
 from hal.ops.router.spec import RouterSpec, check_token_ids
 
@@ -60,6 +61,8 @@ class MoESpec(Spec["MoE"]):
         **{f"shared_{name}": option for name, option in QUANT_OPTIONS.items()},
         "expert_parallel": FLAG,
     }
+    # The router's top_k is the experts', which is a trait.
+    free = ("router.top_k", *(f"experts.{name}" for name in ExpertsSpec.free))
 
     router: RouterSpec
     experts: ExpertsSpec
@@ -78,8 +81,7 @@ class MoESpec(Spec["MoE"]):
         return self
 
     def traits(self) -> dict[str, Scalar]:
-        traits = self.router.traits() | self.experts.traits() | self._fields("has_logit_bias", "tp_size", "ep_size")
-        traits["router_dtype"] = dtype_name(self.router_dtype) if self.router_dtype else None
+        traits = self.router.traits() | self.experts.traits() | super().traits()
         traits["has_shared"] = self.shared is not None
         traits["expert_parallel"] = self.ep_size > 1
         if self.shared:
@@ -95,8 +97,8 @@ class MoESpec(Spec["MoE"]):
         if self.has_logit_bias:
             tensors["logit_bias"] = Weight((experts.num_experts,))
         if self.shared:
-            for name, weight in self.parts()["shared"].tensors().items():
-                tensors[f"shared_{name}"] = Weight(weight.shape[1:], weight.kind, weight.dtype, weight.required)
+            for name, shape in experts._matrix_shapes(self.shared.intermediate_size).items():
+                tensors |= matrix_tensors(f"shared_{name}", shape, experts.dtype, self.shared.quant)
             if self.shared.has_gate:
                 tensors["shared_gate"] = Weight((experts.hidden_size,))
         return tensors
@@ -133,6 +135,18 @@ class MoESpec(Spec["MoE"]):
         if changes["ep_size"] > 1 and "expert_map" not in arguments:
             raise InvalidInput(f"expert_map is missing; with an ep_group, expected shape [{self.experts.num_experts}]")
         return self.replace(**changes)
+
+    def _group_fields(self) -> Mapping[str, set[str]]:
+        return {
+            "tp_group": {"experts.intermediate_size", "shared.intermediate_size"},
+            "ep_group": {"experts.num_local_experts"},
+        }
+
+    def _on_rank(self, tensors: dict[str, Tensor], groups: Mapping[str, Any]) -> dict[str, Tensor]:
+        if "b2" in tensors and "tp_group" in groups and groups["tp_group"].rank() > 0:
+            # Every rank holds this bias, and the sum must count it once.
+            return tensors | {"b2": torch.zeros_like(tensors["b2"])}
+        return tensors
 
 
 @dataclass(frozen=True)
@@ -183,7 +197,7 @@ class MoE(Op[MoESpec, MoEKernel]):
             raise InvalidInput(f"exchange is {exchange!r}; expected 'replicated' or 'all_to_all'")
         if is_tracing():
             own_tokens = x.new_empty(0) if exchange == "all_to_all" else None
-            return trace(self._handle, [x, token_ids, logits, own_tokens, *(routing or ())], x.shape, x.dtype)
+            return trace(self._handle, [x, token_ids, logits, own_tokens, *(routing or ())], (x.shape, x.dtype))
         experts, device = self.spec.experts, self.device
         x = check("x", x, (None, experts.hidden_size), (experts.dtype,), device)
         tokens = x.shape[0]

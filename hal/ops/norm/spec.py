@@ -13,7 +13,7 @@ from hal.core.graph.compiling import is_tracing, trace
 from hal.core.kernel import Kernel
 from hal.core.op import Op
 from hal.core.spec import DTYPE, FLAG, Option, Options, Spec, Weight
-from hal.core.types import Count, DType, Scalar, dtype_name
+from hal.core.types import Count, DType
 
 
 class NormSpec(Spec["Norm"]):
@@ -25,6 +25,7 @@ class NormSpec(Spec["Norm"]):
     op = "norm"
     sizes = ("size", "max_tokens")
     options: ClassVar[Options] = {"dtype": DTYPE, "offset": Option(0.0), "gated": FLAG, "input_scale": Option(1.0)}
+    free = ("eps",)
 
     size: Count
     dtype: DType
@@ -32,9 +33,6 @@ class NormSpec(Spec["Norm"]):
     offset: float = 0.0
     gated: bool = False
     input_scale: float = 1.0
-
-    def traits(self) -> dict[str, Scalar]:
-        return self._fields("size", "offset", "gated", "input_scale") | {"dtype": dtype_name(self.dtype)}
 
     def tensors(self) -> dict[str, Weight]:
         return {"weight": Weight((self.size,))}
@@ -58,7 +56,9 @@ class Norm(Op[NormSpec, NormKernel]):
         """Norm [..., size] over its last axis. With a residual, returns (normed, residual + input_scale * x)."""
         spec = self.spec
         if is_tracing():
-            return trace(self._handle, [x, residual, gate], x.shape, x.dtype, None if residual is None else x.dtype)
+            like_x = (x.shape, x.dtype)
+            results = [like_x] if residual is None else [like_x, like_x]
+            return trace(self._handle, [x, residual, gate], *results)
         rows = check_rows("x", x, spec.size, spec.dtype, self.device)
         if spec.gated != (gate is not None):
             raise InvalidInput(f"gate is {'missing' if spec.gated else 'given'}; the spec has gated={spec.gated}")

@@ -96,9 +96,8 @@ class RopeSpec(Model):
         scaling = self.scaling
         if isinstance(scaling, Llama3Scaling):
             turns = scaling.original_max_position * plain / math.tau
-            return ((scaling.high_freq_factor - turns) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(
-                0, 1
-            )
+            band = scaling.high_freq_factor - scaling.low_freq_factor
+            return ((scaling.high_freq_factor - turns) / band).clamp(0, 1)
         if isinstance(scaling, YarnScaling):
             low, high = (
                 size / 2 * math.log(scaling.original_max_position / (turns * math.tau), self.theta)

@@ -61,6 +61,15 @@ class QKVSpec(Spec["QKV"]):
         "rope_scaling": Option(None, (None, "linear", "yarn", "llama3")),
         "mrope": Option(None, (None, "blocks", "interleaved")),
     }
+    free = (
+        # These concern the scores, which this op does not compute.
+        *(f"attention.{name}" for name in ("scale", "causal", "window", "softcap", "has_sinks")),
+        "qk_norm.eps",
+        # These reach a kernel through `RopeSpec.frequencies` and `amplitude`.
+        "rope.theta",
+        *(f"rope.scaling.{name}" for name in ("factor", "original_max_position", "attention_factor", "truncate")),
+        *(f"rope.scaling.{name}" for name in ("beta_fast", "beta_slow", "low_freq_factor", "high_freq_factor")),
+    )
 
     attention: AttentionSpec
     hidden_size: Count
@@ -93,14 +102,14 @@ class QKVSpec(Spec["QKV"]):
         return [q, kv, kv, q] if self.output_gate else [q, kv, kv]
 
     def traits(self) -> dict[str, Scalar]:
-        traits = self.attention._cache_traits() | self._fields("hidden_size", "projected", "output_gate", "has_bias")
-        traits |= quant_traits(self.quant)
-        traits |= (
-            {"qk_norm": self.qk_norm.kind, "qk_norm_offset": self.qk_norm.offset} if self.qk_norm else {"qk_norm": None}
-        )
+        of_cache = (*CACHE_SIZES, *CACHE_OPTIONS)
+        traits = {name: value for name, value in self.attention.traits().items() if name in of_cache}
+        traits |= super().traits() | quant_traits(self.quant)
+        if self.qk_norm:
+            traits |= {"qk_norm": self.qk_norm.kind, "qk_norm_offset": self.qk_norm.offset}
         rope = self.rope
         if rope is None:
-            return traits | {"rope": None}
+            return traits
         rotary_dim = rope.rotary_dim or self.attention.head_dim
         traits |= {
             "rope": rope.pairing,
@@ -119,7 +128,9 @@ class QKVSpec(Spec["QKV"]):
     def tensors(self) -> dict[str, Weight]:
         tensors = {} if self.projected else self._projection().tensors()
         if self.qk_norm:
-            q, k = [self.attention.head_dim] * 2 if self.qk_norm.kind == "per_head" else self.widths[:2]
+            q, k = self.widths[:2]
+            if self.qk_norm.kind == "per_head":
+                q = k = self.attention.head_dim
             tensors |= {"q_norm": Weight((q,)), "k_norm": Weight((k,))}
         return tensors
 
@@ -166,9 +177,9 @@ class QKV(CacheOp[QKVSpec, QKVKernel]):
         spec = self.spec
         attention, rope = spec.attention, spec.rope
         if is_tracing():
-            shape = [x.shape[0], attention.num_heads, attention.head_dim]
-            gate_dtype = x.dtype if spec.output_gate else None
-            return trace(self._handle, [x, batch._handle, cache._handle], shape, x.dtype, gate_dtype, cache._traced)
+            like_q = ([x.shape[0], attention.num_heads, attention.head_dim], x.dtype)
+            results = [like_q, like_q] if spec.output_gate else [like_q]
+            return trace(self._handle, [x, batch._handle, cache._handle], *results, pool=cache._traced)
         self._check_step(cache, batch)
         x = check("x", x, (batch.num_tokens, self._width), (attention.dtype,), self.device)
         if rope is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import torch
 from pydantic import model_validator
@@ -61,13 +61,8 @@ class RouterSpec(Spec["Router"]):
         return self
 
     def traits(self) -> dict[str, Scalar]:
-        traits = self._fields("num_experts", "top_k", "num_groups", "top_groups", "scoring", "renormalize", "scale")
-        return traits | {
-            "experts_per_group": self.num_experts // self.num_groups,
-            "grouped": self.num_groups > 1,
-            "has_selection_bias": self.has_selection_bias,
-            "hashed": self.hashed,
-        }
+        derived = {"experts_per_group": self.num_experts // self.num_groups, "grouped": self.num_groups > 1}
+        return super().traits() | derived
 
     def tensors(self) -> dict[str, Weight]:
         if self.hashed:
@@ -88,7 +83,8 @@ class Router(Op[RouterSpec, RouterKernel]):
         """[T, E] logits to float32 weights and int32 ids, [T, k] each, in no promised order within a row."""
         spec = self.spec
         if is_tracing():
-            return trace(self._handle, [logits, token_ids], [logits.shape[0], spec.top_k], torch.float32, torch.int32)
+            shape = (logits.shape[0], spec.top_k)
+            return trace(self._handle, [logits, token_ids], (shape, torch.float32), (shape, torch.int32))
         logits = check("logits", logits, (None, spec.num_experts), FLOATS, self.device)
         tokens = logits.shape[0]
         token_ids = check_token_ids(spec, token_ids, tokens, self.device)
@@ -97,9 +93,6 @@ class Router(Op[RouterSpec, RouterKernel]):
             shape = (0, spec.top_k)
             return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
         return self._kernel(logits, token_ids)
-
-    def _untraced(self, inputs: list[Any], pool: Any) -> Any:
-        return self(*inputs)
 
 
 def check_top_k(top_k: int, num_experts: int) -> None:

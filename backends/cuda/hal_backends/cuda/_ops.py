@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from ._gpu import Gpu
-    from ._kernels import experts, gemm
+    from ._kernels import experts
 
 Routing = tuple[Tensor, Tensor]
 
@@ -36,13 +36,11 @@ class _OnGpu(vendor.Kernel[Any]):
         self.tensors[name] = dense_last(self.tensors[name])
         return self.tensors[name]
 
-    def matrices(self, name: str, bias: str | None, quant: hal.QuantSpec | None) -> gemm.Matrices:
-        from ._kernels.gemm import Matrices
-
-        weight, get = self.dense_weight(name), self.tensors.get
-        smooth = get("smooth" if name == "weight" else f"{name}_smooth")
-        stacked = weight if weight.dim() == 3 else weight[None]
-        return Matrices(stacked, get(bias or ""), get(f"{name}_scale"), smooth, quant.scheme if quant else None)
+    def matrices(self, name: str, bias: str, quant: hal.QuantSpec | None) -> vendor.Matrix:
+        """As a stack, of one if need be."""
+        self.dense_weight(name)
+        matrix = vendor.Matrix.find(self.tensors, name, quant, bias=bias)
+        return matrix if len(matrix.shape) == 3 else matrix.expert(None)
 
     def router(self, spec: hal.RouterSpec) -> Callable[[Tensor, Tensor | None], Routing]:
         from ._kernels.router import route
@@ -74,7 +72,7 @@ class _OnGpu(vendor.Kernel[Any]):
         routed = Experts(up, down, activation, spec.num_experts, self.tensors.get("expert_map"), spec.weight_input)
         side: experts.Shared | None = None
         if shared:
-            up, down = self.matrices("shared_w13", None, shared.quant), self.matrices("shared_w2", None, shared.quant)
+            up, down = self.matrices("shared_w13", "", shared.quant), self.matrices("shared_w2", "", shared.quant)
             side = Shared(up, down, activation, self.tensors.get("shared_gate"))
         return partial(run_experts, self.gpu, experts=routed, shared=side)
 
@@ -100,15 +98,13 @@ class MoE(_OnGpu, vendor.MoEKernel):
 
     def prepare(self) -> None:
         from ._kernels.dense import router_logits
-        from ._kernels.gemm import Matrices
 
         spec, dtype = self.spec, self.spec.experts.dtype
         self._route, self._run = self.router(spec.router), self.experts(spec.experts, spec.shared)
         if "router_weight" in self.tensors:
             weight = self.dense_weight("router_weight")
-            matrices = Matrices(
-                (weight if weight.dtype == dtype else weight.float())[None], self.tensors.get("logit_bias")
-            )
+            tensors = self.tensors | {"router_weight": weight if weight.dtype == dtype else weight.float()}
+            matrices = vendor.Matrix.find(tensors, "router_weight", None, bias="logit_bias").expert(None)
             self._logits = partial(
                 router_logits, self.gpu, matrices=matrices, may_round=spec.router_dtype in (None, dtype)
             )

@@ -4,10 +4,12 @@ import torch
 import triton
 import triton.language as tl
 
+from hal.vendor import Matrix
+
 from .._gpu import Gpu
 from .._tiles import Tile, cdiv, power_of_two
 from .common import Pointer, Scalar, local_expert
-from .gemm import Matrices, Operand, Pairs, multiply
+from .gemm import Operand, Pairs, multiply
 
 MOST_FUSED_CHOICES = 16  # the rows of the smallest tensor-core tile
 
@@ -107,7 +109,7 @@ def _project_and_combine(
 def project_and_combine(
     gpu: Gpu,
     a: Operand,
-    matrices: Matrices,
+    matrices: Matrix,
     tile: Tile,
     weights: torch.Tensor | None,
     shared: torch.Tensor | None,
@@ -116,12 +118,12 @@ def project_and_combine(
 ) -> None:
     """The second product and `combine` in one launch, for a few tokens."""
     tokens, top_k = pairs.ids.shape
-    weight = matrices.weight
+    weight, bias, scale = matrices.values, matrices.parts.get("bias"), matrices.parts.get("scale")
     width, depth = weight.shape[1:]
     choices = power_of_two(top_k)
     gpu.launch(
         _project_and_combine, (tokens, cdiv(width * choices, tile.columns)),
-        a.values, a.scales, weight, matrices.bias, matrices.scale, weights, shared, pairs.ids, pairs.expert_map, out,
+        a.values, a.scales, weight, bias, scale, weights, shared, pairs.ids, pairs.expert_map, out,
         top_k, pairs.num_experts, width, depth, weight.stride(0), weight.stride(1),
         CHOICES=choices, COLUMNS=tile.columns, DEPTH=tile.depth, WHOLE_STEPS=depth % tile.depth == 0,
         **tile.options(gpu.chip, a.values.dtype),

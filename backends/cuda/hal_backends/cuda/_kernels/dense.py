@@ -4,9 +4,11 @@ import torch
 import triton
 import triton.language as tl
 
+from hal.vendor import Matrix
+
 from .._gpu import Gpu
 from .common import Pointer, Scalar, dense_last, sigmoid
-from .gemm import Matrices, gemm, operand
+from .gemm import gemm, operand, problem
 
 _MOST_TOKENS_BY_ROW = 4
 
@@ -56,20 +58,21 @@ def cublas(gpu: Gpu, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor |
     return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
 
 
-def linear(gpu: Gpu, x: torch.Tensor, matrices: Matrices, dtype: torch.dtype) -> torch.Tensor:
+def linear(gpu: Gpu, x: torch.Tensor, matrices: Matrix, dtype: torch.dtype) -> torch.Tensor:
     """x @ weight.T + bias as `dtype`. cuBLAS takes float32, unless the process has allowed it to use TF32."""
-    if matrices.weight.dtype == torch.float32 and not _cublas_uses_tf32():
-        return cublas(gpu, x, matrices.weight[0], matrices.bias)
-    tile = gpu.tile(matrices.problem(x.dtype, len(x)))
+    if matrices.values.dtype == torch.float32 and not _cublas_uses_tf32():
+        bias = matrices.parts.get("bias")
+        return cublas(gpu, x, matrices.values[0], bias[0] if bias is not None else None)
+    tile = gpu.tile(problem(matrices, x.dtype, len(x)))
     return gemm(gpu, operand(gpu, dense_last(x), matrices), matrices, tile, dtype)
 
 
-def router_logits(gpu: Gpu, x: torch.Tensor, matrices: Matrices, may_round: bool) -> torch.Tensor:
+def router_logits(gpu: Gpu, x: torch.Tensor, matrices: Matrix, may_round: bool) -> torch.Tensor:
     """The weight has the dtype of `x`, or float32. The logits are float32, unless they may round to that of `x`."""
-    weight = matrices.weight[0]
+    weight = matrices.values[0]
     if len(x) <= _MOST_TOKENS_BY_ROW:
-        return row_products(gpu, dense_last(x), weight, matrices.bias)
-    if may_round and weight.dtype != torch.float32 and matrices.bias is None:
+        return row_products(gpu, dense_last(x), weight, matrices.parts.get("bias"))
+    if may_round and weight.dtype != torch.float32 and "bias" not in matrices.parts:
         return cublas(gpu, x, weight, None)
     return linear(gpu, x.to(weight.dtype), matrices, torch.float32)
 

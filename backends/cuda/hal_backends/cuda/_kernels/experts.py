@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 import torch
 
+from hal.vendor import Matrix
+
 from .._gpu import Gpu, Recorder
 from .._tiles import cdiv
 from .combine import MOST_FUSED_CHOICES, combine, project_and_combine
 from .common import dense_last
 from .dense import row_products
-from .gemm import Activation, Matrices, Pairs, gemm, operand
+from .gemm import Activation, Pairs, gemm, operand, problem
 from .sort import sort_pairs
 
 SCRATCH_BYTES = 1 << 30
@@ -18,8 +20,8 @@ _MOST_PAIRS = 1 << 16  # every program of the sort reads every program's counts
 
 
 class Experts(NamedTuple):
-    up: Matrices
-    down: Matrices
+    up: Matrix
+    down: Matrix
     activation: Activation
     num_experts: int  # on all ranks
     expert_map: torch.Tensor | None = None
@@ -27,8 +29,8 @@ class Experts(NamedTuple):
 
 
 class Shared(NamedTuple):
-    up: Matrices
-    down: Matrices
+    up: Matrix
+    down: Matrix
     activation: Activation
     gate: torch.Tensor | None = None
 
@@ -46,8 +48,8 @@ def chunk_tokens(experts: Experts, shared: Shared | None, top_k: int, dtype: tor
     return max(16, min(SCRATCH_BYTES // per_token, _MOST_PAIRS // top_k) // 16 * 16)
 
 
-def _scratch_per_row(down: Matrices, dtype: torch.dtype) -> int:
-    return sum(down.weight.shape[1:]) * (dtype.itemsize + (down.quant == "w8a8")) + 32
+def _scratch_per_row(down: Matrix, dtype: torch.dtype) -> int:
+    return sum(down.values.shape[1:]) * (dtype.itemsize + down.format.quantizes_inputs) + 32
 
 
 def run_experts(
@@ -81,8 +83,8 @@ def _run_chunk(
     weigh_input, weigh_output = (weights, None) if experts.weight_input else (None, weights)
     unsorted = tokens <= most_unsorted_tokens(experts.num_experts, top_k)
     rows_per_expert = 0 if unsorted else cdiv(tokens * top_k, experts.num_experts)
-    up_tile = gpu.tile(up.problem(x.dtype, rows_per_expert))
-    down_tile = gpu.tile(down.problem(x.dtype, rows_per_expert))
+    up_tile = gpu.tile(problem(up, x.dtype, rows_per_expert))
+    down_tile = gpu.tile(problem(down, x.dtype, rows_per_expert))
 
     overlap: AbstractContextManager[None] = nullcontext()
     shared_out = None
@@ -92,13 +94,13 @@ def _run_chunk(
         overlap = gpu.alongside(side.launches)
 
     with overlap:
-        groups = pairs if unsorted else sort_pairs(gpu, *pairs, len(up.weight), up_tile.rows)
+        groups = pairs if unsorted else sort_pairs(gpu, *pairs, len(up.values), up_tile.rows)
         a = operand(gpu, x, up, pairs, top_k)
         hidden = gemm(gpu, a, up, up_tile, x.dtype, groups, activation=experts.activation, weigh_input=weigh_input)
         a = operand(gpu, hidden, down, pairs)
         if not unsorted:
             if down_tile.rows != up_tile.rows:
-                groups = sort_pairs(gpu, *pairs, len(up.weight), down_tile.rows)
+                groups = sort_pairs(gpu, *pairs, len(up.values), down_tile.rows)
             parts = gemm(gpu, a, down, down_tile, x.dtype, groups, weigh_output=weigh_output)
     if unsorted:
         project_and_combine(gpu, a, down, down_tile, weigh_output, shared_out, pairs, out)
@@ -109,6 +111,6 @@ def _run_chunk(
 def _run_shared(gpu: Gpu, x: torch.Tensor, shared: Shared) -> torch.Tensor:
     up, down = shared.up, shared.down
     gate = None if shared.gate is None else row_products(gpu, x, shared.gate[None], squash=True)
-    up_tile, down_tile = gpu.tile(up.problem(x.dtype, len(x))), gpu.tile(down.problem(x.dtype, len(x)))
+    up_tile, down_tile = gpu.tile(problem(up, x.dtype, len(x))), gpu.tile(problem(down, x.dtype, len(x)))
     hidden = gemm(gpu, operand(gpu, x, up), up, up_tile, x.dtype, activation=shared.activation)
     return gemm(gpu, operand(gpu, hidden, down), down, down_tile, x.dtype, weigh_output=gate)

@@ -6,6 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from hal.vendor import Matrix
+
 from .._gpu import Gpu
 from .._tiles import Gemm, Tile, cdiv, power_of_two
 from .common import Block, Pointer, Scalar, dot, local_expert
@@ -13,20 +15,12 @@ from .quantize import quantize
 from .sort import Sorted
 
 
-class Matrices(NamedTuple):
-    """One weight matrix per expert, and what goes with it."""
-
-    weight: torch.Tensor  # [experts, out, in], dense along the last axis
-    bias: torch.Tensor | None = None  # [experts, out]; this and the next two are contiguous float32
-    scale: torch.Tensor | None = None
-    smooth: torch.Tensor | None = None  # [experts, in]
-    quant: str | None = None
-
-    def problem(self, dtype: torch.dtype, rows_per_expert: int) -> Gemm:
-        experts, columns, depth = self.weight.shape
-        return Gemm(
-            dtype, self.quant, experts, columns, depth, rows_per_expert and min(power_of_two(rows_per_expert), 4096)
-        )
+def problem(matrices: Matrix, dtype: torch.dtype, rows_per_expert: int) -> Gemm:
+    """What a tile is chosen by. Here and below, matrices are [experts, out, in] and dense along the last axis."""
+    experts, columns, depth = matrices.shape
+    quant = None if matrices.values.is_floating_point() else matrices.format.name
+    rows = min(power_of_two(rows_per_expert), 4096) if rows_per_expert else 0
+    return Gemm(dtype, quant, experts, columns, depth, rows)
 
 
 class Activation(NamedTuple):
@@ -199,19 +193,20 @@ def _gemm(
     )
 
 
-def operand(gpu: Gpu, x: torch.Tensor, matrices: Matrices, pairs: Pairs | None = None, repeats: int = 1) -> Operand:
+def operand(gpu: Gpu, x: torch.Tensor, matrices: Matrix, pairs: Pairs | None = None, repeats: int = 1) -> Operand:
     """`x` as the product wants it. Each of its rows serves `repeats` pairs."""
-    if matrices.quant != "w8a8":
+    if not matrices.format.quantizes_inputs:
         return Operand(x, None, repeats)
-    if pairs is None or (matrices.smooth is None and repeats > 1):  # one quantised row serves all of a token's experts
-        return Operand(*quantize(gpu, x, matrices.smooth), repeats)
-    return Operand(*quantize(gpu, x, matrices.smooth, **pairs._asdict(), repeats=repeats), 1)
+    smooth = matrices.parts.get("smooth")
+    if pairs is None or (smooth is None and repeats > 1):  # one quantised row serves all of a token's experts
+        return Operand(*quantize(gpu, x, smooth), repeats)
+    return Operand(*quantize(gpu, x, smooth, **pairs._asdict(), repeats=repeats), 1)
 
 
 def gemm(
     gpu: Gpu,
     a: Operand,
-    matrices: Matrices,
+    matrices: Matrix,
     tile: Tile,
     dtype: torch.dtype,
     groups: Sorted | Pairs | None = None,
@@ -221,7 +216,7 @@ def gemm(
     weigh_output: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """One row per pair, in the pairs' own order. The rows of pairs that contribute nothing are left unwritten."""
-    weight = matrices.weight
+    weight, bias, scale = matrices.values, matrices.parts.get("bias"), matrices.parts.get("scale")
     halves = 2 if activation.gated else 1
     rows, width, depth = len(a.values) * a.repeats, weight.shape[1] // halves, weight.shape[2]
     out = gpu.empty(rows, width, dtype=dtype)
@@ -230,7 +225,7 @@ def gemm(
     row_tiles = len(tiles) if tiles is not None else rows if ids is not None else cdiv(rows, tile.rows)
     gpu.launch(
         _gemm, (row_tiles * cdiv(width * halves, tile.columns),),
-        a.values, a.scales, weight, matrices.bias, matrices.scale, weigh_input, weigh_output, out,
+        a.values, a.scales, weight, bias, scale, weigh_input, weigh_output, out,
         ids, expert_map, order, tiles, used, rows, row_tiles, a.repeats, num_experts, width, depth,
         a.values.stride(0), weight.stride(0), weight.stride(1), activation.limit, activation.alpha,
         ACTIVATION=activation.kind, GATED=activation.gated, ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth,

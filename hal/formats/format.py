@@ -1,0 +1,95 @@
+"""What a weight format says about itself."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from hal.core.spec import Weight
+
+if TYPE_CHECKING:
+    from hal.formats.matrix import Matrix
+
+
+@dataclass(frozen=True)
+class Grid:
+    """How one stored tensor covers an [out, in] matrix. Its shape rounds up, so the last block may be short."""
+
+    rows: int | None  # that share an entry. None: all, and the tensor has no such axis
+    columns: int | None  # the same; for two codes packed in a byte, 2
+    dtype: torch.dtype | None = None  # None: any float dtype, which a kernel gets as contiguous float32
+
+    def shape(self, matrix_shape: tuple[int, ...]) -> tuple[int, ...]:
+        *stack, rows, columns = matrix_shape
+        axes = ((rows, self.rows), (columns, self.columns))
+        return (*stack, *(-(-length // block) for length, block in axes if block))
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """A way to store matrices. Shapes, sharding and decoding in pieces all follow from `grids`."""
+
+    name: str  # as a spec's `quant` gives it
+    grids: Mapping[str, Grid]
+    """The stored tensors by role. "values" holds the codes; "smooth", which is optional, multiplies the inputs."""
+    revision: int  # of the options, that added it
+    rounding_unit: float = 0.0
+    """The relative error that a kernel may add by quantising its inputs. Decoding is exact, so it is usually 0."""
+
+    @property
+    def quantizes_inputs(self) -> bool:
+        return self.rounding_unit > 0
+
+    def encode(self, weight: Tensor) -> dict[str, Tensor]:
+        """The tensors, by role, for a finite float32 [out, in] matrix, which this may overwrite."""
+        raise NotImplementedError
+
+    def decode(self, matrix: Matrix) -> Tensor:
+        """The float32 [..., out, in] weights that `matrix` stands for, with fixed shapes and no sync."""
+        raise NotImplementedError
+
+    def sample(self, role: str, noise: Tensor, columns: int) -> Tensor:
+        """Turn each element of standard normal noise into one of a tensor, so that products stay near 1."""
+        raise NotImplementedError
+
+    def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """[..., rows, in] times the weights, as float32 [..., rows, out]. It decodes a bounded piece at a time."""
+        x = x.float()
+        return torch.cat([x @ self.decode(piece).mT for piece in matrix._pieces()], -1)
+
+
+class _Float(WeightFormat):
+    """Weights as they are, in the op's dtype."""
+
+    def decode(self, matrix: Matrix) -> Tensor:
+        return matrix.values.float()
+
+    def sample(self, role: str, noise: Tensor, columns: int) -> Tensor:
+        return noise * columns**-0.5
+
+    def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return (x.to(matrix.values.dtype) @ matrix.values.mT).float()
+
+
+FLOAT = _Float("float", {"values": Grid(1, 1)}, revision=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatrixPart(Weight):
+    """A tensor that `build` takes, as one of those that store a matrix."""
+
+    format: WeightFormat
+    role: str
+    matrix: str
+    matrix_shape: tuple[int, ...]
+
+
+def tensor_name(matrix: str, role: str) -> str:
+    """What `build` calls a matrix's tensor."""
+    if role == "values":
+        return matrix
+    return "smooth" if (matrix, role) == ("weight", "smooth") else f"{matrix}_{role}"

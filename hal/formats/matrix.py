@@ -1,0 +1,126 @@
+"""A matrix in any format: its tensors, kept together while they are found, cut, joined and multiplied."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor
+
+from hal.core.errors import InvalidInput
+from hal.formats.format import FLOAT, Grid, WeightFormat, tensor_name
+
+if TYPE_CHECKING:
+    from hal.formats.quant import QuantSpec
+
+# A matrix is decoded in pieces of about this many weights.
+PIECE_ELEMENTS = 1 << 24
+
+Axis = Literal["rows", "columns"]
+_BIAS = Grid(1, None)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """An [out, in] matrix, or a stack of them."""
+
+    format: WeightFormat
+    parts: Mapping[str, Tensor]
+    """By role: "values", whatever else the format stores, such as "scale", and perhaps "bias"."""
+
+    @classmethod
+    def find(cls, tensors: Mapping[str, Tensor], name: str, quant: QuantSpec | None, *, bias: str = "") -> Matrix:
+        """The matrix called `name` among the tensors of `build`, with the tensor called `bias` if there is one."""
+        weight_format = quant._format if quant else FLOAT
+        names = {role: tensor_name(name, role) for role in weight_format.grids} | {"bias": bias}
+        return cls(weight_format, {role: tensors[key] for role, key in names.items() if key in tensors})
+
+    @classmethod
+    def join(cls, matrices: Sequence[Matrix]) -> Matrix:
+        """The rows of each in turn, as gate and up make `w13`. They share a format, and the first one's smoothing."""
+        first = matrices[0]
+        for matrix in matrices[:-1]:
+            matrix._check_boundary("rows", matrix.shape[-2])
+        parts = {}
+        for role, tensor in first.parts.items():
+            dim = _dim(first._grid(role), "rows")
+            parts[role] = tensor if dim is None else torch.cat([matrix.parts[role] for matrix in matrices], dim)
+        return cls(first.format, parts)
+
+    @property
+    def values(self) -> Tensor:
+        """The codes, or the weights themselves if they are float."""
+        return self.parts["values"]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *leading, packed = self.values.shape
+        return (*leading, packed * (self.format.grids["values"].columns or 1))
+
+    def named(self, name: str, *, bias: str = "bias") -> dict[str, Tensor]:
+        """The tensors as `build` takes them: the inverse of `find`."""
+        return {bias if role == "bias" else tensor_name(name, role): tensor for role, tensor in self.parts.items()}
+
+    def expert(self, index: Any) -> Matrix:
+        """Index the stack, as one would a tensor's first axis."""
+        return Matrix(self.format, {role: tensor[index] for role, tensor in self.parts.items()})
+
+    def rows(self, start: int, stop: int) -> Matrix:
+        """A view of some outputs. A cut through a block is refused."""
+        return self._cut("rows", start, stop)
+
+    def columns(self, start: int, stop: int) -> Matrix:
+        """A view of some inputs, with the whole bias. A cut through a block is refused."""
+        return self._cut("columns", start, stop)
+
+    def decode(self) -> Tensor:
+        """All the weights, as float32. Smoothing is not undone."""
+        return self.format.decode(self)
+
+    def project(self, x: Tensor) -> Tensor:
+        """x @ weights.T + bias in plain torch, as float32. `x` is [rows, in], after the stack's axes if it has any."""
+        out = self.format.multiply(x, self)
+        return out + self.parts["bias"].unsqueeze(-2) if "bias" in self.parts else out
+
+    def _pieces(self) -> Iterator[Matrix]:
+        """Runs of whole blocks of rows, each small enough to decode."""
+        shape, block = self.shape, self._block("rows")
+        rows = shape[-2]
+        step = max(1, PIECE_ELEMENTS * rows // math.prod(shape) // block) * block
+        for start in range(0, rows, step):
+            yield self if step >= rows else self.rows(start, min(start + step, rows))
+
+    def _cut(self, axis: Axis, start: int, stop: int) -> Matrix:
+        self._check_boundary(axis, start)
+        if stop != self.shape[-2 if axis == "rows" else -1]:
+            self._check_boundary(axis, stop)
+        parts = dict(self.parts)
+        for role, tensor in self.parts.items():
+            grid = self._grid(role)
+            if (dim := _dim(grid, axis)) is not None:
+                block = getattr(grid, axis)
+                parts[role] = tensor.narrow(dim, start // block, -(-(stop - start) // block))
+        return Matrix(self.format, parts)
+
+    def _check_boundary(self, axis: Axis, position: int) -> None:
+        if position % (block := self._block(axis)):
+            raise InvalidInput(
+                f"a {self.format.name} matrix cannot be cut or joined after {position} {axis}; "
+                f"expected a multiple of {block}"
+            )
+
+    def _block(self, axis: Axis) -> int:
+        return math.lcm(*(getattr(grid, axis) or 1 for grid in self.format.grids.values()))
+
+    def _grid(self, role: str) -> Grid:
+        return _BIAS if role == "bias" else self.format.grids[role]
+
+
+def _dim(grid: Grid, axis: Axis) -> int | None:
+    """The dimension of a stored tensor that follows an axis of the matrix, if any does."""
+    if getattr(grid, axis) is None:
+        return None
+    return -2 if axis == "rows" and grid.columns else -1
