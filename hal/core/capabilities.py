@@ -10,8 +10,7 @@ from pydantic import Field, JsonValue
 from hal.core.errors import InvalidInput
 from hal.core.limits import Claims, GraphLevel
 from hal.core.spec import Spec
-from hal.core.types import FLOAT_DTYPES, Count, Model
-from hal.ops.attention.cache import CacheLayout
+from hal.core.types import FLOAT_DTYPES, CacheLayout, Count, Model
 
 Evidence = Literal["device", "interpreted", "emulated"]
 _GRAPH_LEVELS: tuple[GraphLevel, ...] = get_args(GraphLevel)

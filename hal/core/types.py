@@ -1,7 +1,7 @@
 """Building blocks of the pydantic models."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import torch
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, PlainValidator, WithJsonSchema
@@ -39,6 +39,7 @@ Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_refuse_bool)]
 Positive = Annotated[float, Field(gt=0)]
 ModelT = TypeVar("ModelT", bound="Model")
 Scalar = bool | int | float | str | None
+CacheLayout = Literal["token_major", "head_major", "key_transposed", "stacked", "strided"]  # see KVCache
 
 
 class Model(BaseModel):

@@ -121,10 +121,12 @@ def test_ranks_that_write_at_once_leave_one_whole_record(acme, tmp_path):
     assert len(list((tmp_path / "cache" / "trials").iterdir())) == 1
 
 
-def test_a_hang_falls_back_and_is_not_held_against_the_kernel_later(acme, monkeypatch, tmp_path):
+def test_a_hang_falls_back_and_is_not_held_against_the_kernel_later(acme, monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("HAL_TRIAL_TIMEOUT", "1")
+    monkeypatch.setattr("hal.runtime.trial._SILENT_SECONDS", 0)
     support = build(acme("Hangs")).support
     assert support.kernel == "portable" and "no answer in 1 s" in support.reasons[0]
+    assert "checking acme linear kernel Hangs against the reference" in caplog.text
     assert not (tmp_path / "cache").exists()
 
 

@@ -10,7 +10,7 @@ import torch
 from vendor_cases import CHIPS
 
 import hal
-from hal_backends._adapter_kit.plugin import select_device
+from hal.vendor import select_device
 
 SDKS = {"ascend": "torch_npu", "corex": "ixformer", "biren": "torch_br"}
 KNOWN_AS = {"corex-0.6": "ivcore11-ixformer0.6"}

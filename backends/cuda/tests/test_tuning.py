@@ -60,10 +60,10 @@ def test_a_file_is_read_as_editors_save_it(encoding):
     [
         (document(format_version=2, more=1), "format version 2, and this hal reads 1; upgrade hal"),
         (document(chip="NVIDIA A100"), "is for NVIDIA A100, not NVIDIA H100"),
-        (document(tiles={"any": TILE._replace(rows=24)._asdict()}), "tiles.any.rows: Input should be 16"),
-        (document()[:30], "unusable: Expecting value: line 1 column 31"),
-        ("", "unusable: Expecting value"),
-        ("[]", "unusable: the document"),
+        (document(tiles={"any": TILE._replace(rows=24)._asdict()}), "tiles.any.rows is 24 .input should be 16"),
+        (document()[:30], "not valid JSON: Expecting value .line 1, column 31"),
+        ("", "is empty"),
+        ("[]", "expected an object"),
     ],
 )
 def test_a_bad_file_is_reported_at_build(interpreted, text, words):

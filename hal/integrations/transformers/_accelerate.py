@@ -9,10 +9,12 @@ from torch import nn
 
 import hal
 from hal.integrations.transformers._attention import Attention
+from hal.integrations.transformers._building import Site
+from hal.integrations.transformers._declining import Declined
 from hal.integrations.transformers._deltanet import DeltaNet
 from hal.integrations.transformers._dense import Linear, Norm
 from hal.integrations.transformers._experts import Experts
-from hal.integrations.transformers._replacement import Declined, Replacement, Site
+from hal.integrations.transformers._replacement import Replacement
 from hal.integrations.transformers._report import Entry, Report
 
 _KINDS: tuple[type[Replacement], ...] = (Experts, DeltaNet, Attention, Linear, Norm)

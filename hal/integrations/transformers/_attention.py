@@ -22,8 +22,10 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import hal
 from hal.integrations.transformers import _masks
+from hal.integrations.transformers._compiling import by_handle
+from hal.integrations.transformers._declining import Declined, check_input, check_plain
 from hal.integrations.transformers._probing import noise, probing, require_close
-from hal.integrations.transformers._replacement import Declined, Replacement, by_handle, check_input, check_plain
+from hal.integrations.transformers._replacement import Replacement
 from hal.vendor import is_capturing
 
 _NAME = "hal"

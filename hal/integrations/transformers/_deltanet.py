@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
 import hal
+from hal.integrations.transformers._declining import Declined, check_input
 from hal.integrations.transformers._probing import noise, probing, require_close, twin
-from hal.integrations.transformers._replacement import Declined, Replacement, check_input
+from hal.integrations.transformers._replacement import Replacement
 
 _SEPARATE = {"in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"}
 _FUSED = {"in_proj_qkvz", "in_proj_ba"}

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import hal
+from hal.integrations.transformers._declining import Declined, call_stateless
 from hal.integrations.transformers._probing import noise, probing, require_close, rounded, twin
-from hal.integrations.transformers._replacement import Declined, Replacement, call_stateless, signature
+from hal.integrations.transformers._replacement import Replacement, signature
 
 
 class Linear(Replacement):

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import hal
+from hal.integrations.transformers._declining import Declined, call_stateless
 from hal.integrations.transformers._probing import noise, probing, require_close, rounded, twin
-from hal.integrations.transformers._replacement import Declined, Replacement, call_stateless
+from hal.integrations.transformers._replacement import Replacement
 
 _TOP_K_FIELDS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k", "top_k")
 _CURVES: dict[Any, Callable[[Tensor], Tensor]] = {

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 import hal
-from hal.integrations.transformers._replacement import Declined
+from hal.integrations.transformers._declining import Declined
 
 
 class Keys(NamedTuple):

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hal.integrations.transformers._replacement import Declined, Replacement
+from hal.integrations.transformers._declining import Declined
+from hal.integrations.transformers._replacement import Replacement
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +12,7 @@ from hal.core.checks import FLOATS, check
 from hal.core.errors import InvalidInput
 from hal.core.graph.compiling import is_tracing, trace
 from hal.core.pools import Indices, Pool, check_indices, check_no_overlap, copy_entries, put_rows
-
-CacheLayout = Literal["token_major", "head_major", "key_transposed", "stacked", "strided"]
+from hal.core.types import CacheLayout
 
 # How K and V lie in memory, as orders of (block, token, head, dim).
 _MEMORY_ORDERS = {

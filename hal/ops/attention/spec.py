@@ -14,8 +14,8 @@ from hal.core.graph.compiling import find, is_tracing, trace
 from hal.core.kernel import Kernel
 from hal.core.op import KernelT, Op
 from hal.core.spec import DTYPE, FLAG, Option, Options, Spec, SpecT, Weight
-from hal.core.types import Count, DType, Positive, Scalar
-from hal.ops.attention.cache import CacheLayout, KVCache, allocate, store
+from hal.core.types import CacheLayout, Count, DType, Positive, Scalar
+from hal.ops.attention.cache import KVCache, allocate, store
 
 if TYPE_CHECKING:
     from hal.core.capabilities import Capabilities

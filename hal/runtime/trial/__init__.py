@@ -6,8 +6,10 @@ over CPU ops once they are imported.
 
 from __future__ import annotations
 
+import logging
 import os
 import tempfile
+import threading
 from typing import Any
 
 from hal.core.capabilities import Capabilities, Verdict
@@ -15,6 +17,10 @@ from hal.core.kernel import Offer
 from hal.core.spec import Spec
 from hal.runtime.trial import child, verdicts
 from hal.runtime.trial.plan import plan
+
+_SILENT_SECONDS = 1.0
+_NOTICE = "hal: checking %s %s kernel %s against the reference before its first use (HAL_TRIAL=0 skips this)"
+_log = logging.getLogger("hal")
 
 
 def judge(capabilities: Capabilities, offer: Offer, spec: Spec[Any], *, run: bool) -> Verdict:
@@ -24,10 +30,17 @@ def judge(capabilities: Capabilities, offer: Offer, spec: Spec[Any], *, run: boo
     subject = verdicts.subject(capabilities, offer, spec)
     verdict = verdicts.recall(subject)
     if verdict is None and run:
+        # A warning, since that reaches stderr with no logging set up.
+        notice = threading.Timer(
+            _SILENT_SECONDS, _log.warning, (_NOTICE, capabilities.backend, spec.op, offer.claims.name)
+        )
+        notice.start()
         try:
             failure, conclusive = _hold(capabilities, offer, spec), True
         except (child.Inconclusive, OSError) as error:
             failure, conclusive = str(error), False
+        finally:
+            notice.cancel()
         verdict = Verdict(passed=failure is None, failure=failure)
         verdicts.remember(subject, verdict, on_disk=conclusive)
     return verdict or Verdict()

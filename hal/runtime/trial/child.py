@@ -30,9 +30,9 @@ class Child:
         self._started_with: Any = None
 
     def start(self) -> None:
-        environment = (
-            os.environ | {"HAL_TRIAL": "0"} | ({"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"} if self._is_oracle else {})
-        )
+        environment = os.environ | {"HAL_TRIAL": "0"}
+        if self._is_oracle:
+            environment["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
         setting = (os.getpid(), list(map(str, sys.path)), environment)
         if self._process and self._process.poll() is None and setting == self._started_with:
             return
@@ -76,9 +76,8 @@ class Child:
         self._log.seek(0)
         last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
         cause = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
-        message = ": ".join(
-            [f"the {'reference' if self._is_oracle else 'kernel'} ended its process with {cause}", *last_words]
-        )
+        subject = "reference" if self._is_oracle else "kernel"
+        message = ": ".join([f"the {subject} ended its process with {cause}", *last_words])
         # An ordinary exit may be a child that could not start.
         if self._is_oracle or status >= 0 or -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT):
             raise Inconclusive(message)

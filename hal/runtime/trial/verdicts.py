@@ -4,16 +4,16 @@ import contextlib
 import functools
 import hashlib
 import json
-import os
 import sys
-import uuid
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from hal.core.capabilities import Capabilities, Verdict
+from hal.core.errors import InvalidInput
+from hal.core.files import cache_folder, read_document, write_document
 from hal.core.kernel import Offer
 from hal.core.spec import Spec
 
@@ -21,7 +21,7 @@ _in_memory: dict[Path, Verdict] = {}
 
 
 class _Record(BaseModel):
-    format_version: Literal[1]
+    format_version: Literal[1] = 1
     subject: dict[str, Any]
     failure: str | None
 
@@ -44,8 +44,8 @@ def recall(about: dict[str, Any]) -> Verdict | None:
     path = _path(about)
     if path not in _in_memory:
         try:
-            record = _Record.model_validate_json(path.read_bytes())
-        except (OSError, ValidationError):
+            record = read_document(path, _Record, kind="verdict", remedy="delete it")
+        except InvalidInput:
             return None
         if record.subject != about:
             return None
@@ -57,23 +57,13 @@ def remember(about: dict[str, Any], verdict: Verdict, *, on_disk: bool) -> None:
     path = _path(about)
     _in_memory[path] = verdict
     if on_disk:
-        # Written aside and renamed, so that another rank sees a whole file or none.
-        draft = path.with_suffix(f".{uuid.uuid4().hex}")
         with contextlib.suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                draft.write_text(
-                    _Record(format_version=1, subject=about, failure=verdict.failure).model_dump_json(), "utf-8"
-                )
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
+            write_document(path, _Record(subject=about, failure=verdict.failure))
 
 
 def _path(about: dict[str, Any]) -> Path:
-    shared = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     name = hashlib.sha256(json.dumps(about, sort_keys=True).encode()).hexdigest()[:32]
-    return Path(os.environ.get("HAL_CACHE_DIR") or Path(shared, "hal"), "trials", f"{name}.json")
+    return cache_folder() / "trials" / f"{name}.json"
 
 
 @functools.cache
@@ -81,7 +71,9 @@ def _source_digest(module_name: str) -> str:
     """Of the kernel's module, or of its package's, so that a corrected adapter gets a new trial."""
     module, digest = sys.modules.get(module_name), hashlib.sha256()
     if file := getattr(module, "__file__", None):
+        in_package = getattr(module, "__package__", "")
         with contextlib.suppress(OSError):
-            for path in sorted(Path(file).parent.rglob("*.py")) if getattr(module, "__package__", "") else [Path(file)]:
+            paths = sorted(Path(file).parent.rglob("*.py")) if in_package else [Path(file)]
+            for path in paths:
                 digest.update(path.read_bytes())
     return digest.hexdigest()[:16]

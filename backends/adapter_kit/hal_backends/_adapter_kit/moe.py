@@ -5,13 +5,7 @@ from torch import Tensor
 
 from hal import RouterSpec
 from hal.portable import activate
-from hal.vendor import ExpertsKernel, one_of
-
-ACTIVATIONS = {
-    "activation": one_of("silu", "gelu", "gelu_tanh", "relu2", "gpt_oss"),
-    "clamped": one_of(False, True),
-    "gated": one_of(True, False),
-}
+from hal.vendor import ExpertsKernel
 
 
 class LocalExperts(ExpertsKernel):

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from hal import Batch, CaptureError, InvalidInput, KVCache
 from hal.portable import PortableQKV
-from hal.vendor import AttentionKernel, is_capturing
-from hal_backends._adapter_kit.layers import cos_then_sin, rope_table
-from hal_backends._adapter_kit.sequences import Sequences, decode_table, with_padding_rows
+from hal.vendor import ActiveSequences, AttentionKernel, decode_table, is_capturing, rope_table
+from hal_backends._adapter_kit.padding import with_padding_rows
 
 _ROTARY_MODES = {"half": "half", "adjacent": "interleave"}
 _UNMASKED, _CAUSAL_BOTTOM_RIGHT, _BAND = 0, 3, 4
@@ -34,7 +33,7 @@ class MropeQKV(_NormedQKV):
 
     def prepare(self) -> None:
         super().prepare()
-        self._table = rope_table(self.spec, cos_then_sin, self.spec.attention.dtype, self.device)
+        self._table = rope_table(self.spec, self.spec.attention.dtype, self.device)
 
     def rotate(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         rope = self.spec.rope
@@ -111,7 +110,7 @@ class FusedAttention(AttentionKernel):
             )
         if batch.decode_only:
             return self._attend(q, cache, decode_table(batch), decode_lengths(batch))
-        real = Sequences.of(batch)
+        real = ActiveSequences.of(batch)
         if not real.tokens:
             return torch.zeros_like(q)
         lengths = {"actual_seq_lengths": list(accumulate(real.query_lens)), "actual_seq_lengths_kv": real.kv_lens}

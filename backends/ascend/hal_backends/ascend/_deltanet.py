@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hal import Batch, DeltaNetState
 from hal.portable import PortableDeltaNet
-from hal_backends._adapter_kit.sequences import SdkDeltaNet
+from hal_backends._adapter_kit.deltanet import SdkDeltaNet
 
 
 class ChunkedDeltaNet(SdkDeltaNet):

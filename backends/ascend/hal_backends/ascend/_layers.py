@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from hal.vendor import LinearKernel
-from hal_backends._adapter_kit.layers import SdkNorm
+from hal.vendor import LinearKernel, SdkNorm
 from hal_backends._adapter_kit.moe import zero_row_scales
 from hal_backends.ascend._matmul import from_nz, grouped_matmul, to_nz, weight_scale
 

@@ -1,9 +1,8 @@
 """What each chip's kernels take, best first."""
 
-from hal.vendor import ANY, Limit, Offer, one_of
-from hal_backends._adapter_kit import layers as shared
-from hal_backends._adapter_kit.moe import ACTIVATIONS
-from hal_backends._adapter_kit.plugin import EITHER, FLOAT, HALF
+from hal.vendor import ANY, Limit, Offer, TorchLinear, one_of
+from hal_backends._adapter_kit import limits as shared
+from hal_backends._adapter_kit.limits import ACTIVATIONS, EITHER, FLOAT, HALF
 from hal_backends.ascend import _attention, _deltanet, _experts, _layers, _router
 
 GAPS_310P = {
@@ -78,7 +77,7 @@ def _dense(dtypes: Limit) -> list[Offer]:
     return [
         _layers.AddRmsNorm.declare("add_rms_norm", {"dtype": dtypes}, graph="any"),
         _layers.RmsNorm.declare("rms_norm", shared.NORM_OPTIONS | {"dtype": dtypes}, graph="any"),
-        shared.VendorTorchLinear.declare("torch_matmul", {"dtype": dtypes, "has_bias": EITHER}, graph="any"),
+        TorchLinear.declare("torch_matmul", {"dtype": dtypes, "has_bias": EITHER}, graph="any"),
     ]
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from hal import BackendUnavailable, Batch, CaptureError, InvalidInput
-from hal.vendor import Exchange, Offer, Replay, Target
-from hal_backends._adapter_kit.plugin import SdkPlugin, emulated, import_sdk, install_stand_in, select_device
+from hal.vendor import Exchange, Offer, Replay, SdkPlugin, Target, import_sdk, select_device
+from hal_backends._adapter_kit.loading import emulated, install_stand_in
 from hal_backends.ascend import _hccl, _offers
 from hal_backends.ascend._attention import decode_lengths, watch_attention
 

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from hal import Batch, KVCache, QKVSpec
-from hal.vendor import one_of
-from hal_backends._adapter_kit.layers import cos_then_sin, rope_table
+from hal.vendor import one_of, rope_table
 
 CACHE_LAYOUT: Final = "stacked"
 LIMITS = {
@@ -39,8 +38,9 @@ def projection(tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor | None, Tenso
 def tables(spec: QKVSpec, device: torch.device) -> list[Tensor]:
     """Float32 [positions, D]. RoPE takes sin and cos, each written twice; M-RoPE takes one table, cosines first."""
     assert spec.rope
-    forms = [cos_then_sin] if spec.rope.sections else [_sin_twice, _cos_twice]
-    return [rope_table(spec, form, torch.float32, device) for form in forms]
+    if spec.rope.sections:
+        return [rope_table(spec, torch.float32, device)]
+    return [rope_table(spec, torch.float32, device, form) for form in (_sin_twice, _cos_twice)]
 
 
 def indices(spec: QKVSpec, batch: Batch) -> tuple[Tensor, Tensor]:

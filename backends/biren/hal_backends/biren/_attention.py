@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from hal import Batch, KVCache
-from hal.vendor import AttentionKernel
-from hal_backends._adapter_kit.sequences import Sequences, decode_table
+from hal.vendor import ActiveSequences, AttentionKernel, decode_table
 
 
 class PagedAttention(AttentionKernel):
@@ -17,7 +16,7 @@ class PagedAttention(AttentionKernel):
             tokens, longest, table, kv_lens = len(q), 1, decode_table(batch), batch.kv_lens.clamp(min=1)
             starts = torch.arange(tokens + 1, dtype=torch.int32, device=q.device)
         else:
-            real = Sequences.of(batch)
+            real = ActiveSequences.of(batch)
             tokens, longest, starts = real.tokens, max(real.query_lens, default=0), real.query_start(batch)
             table, kv_lens = batch.block_table[real.select], batch.kv_lens[real.select]
             out[tokens:] = 0

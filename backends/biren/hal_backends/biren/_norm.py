@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from hal_backends._adapter_kit.layers import SdkNorm
+from hal.vendor import SdkNorm
 
 
 class InferenceNorm(SdkNorm):

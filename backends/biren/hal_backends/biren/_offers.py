@@ -1,8 +1,8 @@
 """What each stack's kernels take, best first."""
 
-from hal.vendor import ANY, Limit, Offer, one_of
-from hal_backends._adapter_kit import layers as shared
-from hal_backends._adapter_kit.plugin import EITHER, FLOAT, HALF
+from hal.vendor import ANY, Limit, Offer, TorchLinear, one_of
+from hal_backends._adapter_kit import limits as shared
+from hal_backends._adapter_kit.limits import EITHER, FLOAT, HALF
 from hal_backends.biren import _assumptions, _attention, _front_end, _norm
 
 GAPS_BR1XX = {
@@ -48,4 +48,4 @@ def for_br2xx() -> list[Offer]:
 
 
 def _linear(dtypes: Limit) -> Offer:
-    return shared.VendorTorchLinear.declare("torch_matmul", {"dtype": dtypes, "has_bias": EITHER}, graph="any")
+    return TorchLinear.declare("torch_matmul", {"dtype": dtypes, "has_bias": EITHER}, graph="any")

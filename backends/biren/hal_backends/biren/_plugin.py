@@ -7,16 +7,8 @@ from typing import Any
 import torch
 
 from hal import BackendUnavailable
-from hal.vendor import Offer, Target
-from hal_backends._adapter_kit.plugin import (
-    SdkPlugin,
-    emulated,
-    import_sdk,
-    install_stand_in,
-    is_installed,
-    optional_module,
-    select_device,
-)
+from hal.vendor import Offer, SdkPlugin, Target, import_sdk, select_device
+from hal_backends._adapter_kit.loading import emulated, install_stand_in, is_installed, optional_module
 from hal_backends.biren import _assumptions, _offers
 
 _BR2XX = "br2xx"

@@ -7,9 +7,7 @@ from torch import Tensor
 
 from hal import Batch, KVCache
 from hal.portable import PortableQKV
-from hal.vendor import AttentionKernel, is_capturing
-from hal_backends._adapter_kit.layers import cos_then_sin, rope_table
-from hal_backends._adapter_kit.sequences import Sequences, decode_table, running_totals
+from hal.vendor import ActiveSequences, AttentionKernel, decode_table, is_capturing, rope_table
 
 
 class TorchRopeQKV(PortableQKV):
@@ -34,7 +32,7 @@ class RopeQKV(TorchRopeQKV):
 
     def prepare(self) -> None:
         super().prepare()
-        self._table = rope_table(self.spec, cos_then_sin, self.spec.attention.dtype, self.device)
+        self._table = rope_table(self.spec, self.spec.attention.dtype, self.device)
 
     def rotate(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         assert self.spec.rope
@@ -103,7 +101,7 @@ class PagedAttention(AttentionKernel):
         )
 
     def _prefill(self, q: Tensor, keys: Tensor, values: Tensor, batch: Batch, out: Tensor) -> None:
-        spec, real = self.spec, Sequences.of(batch)
+        spec, real = self.spec, ActiveSequences.of(batch)
         out[real.tokens :] = 0
         if real.tokens:
             self.plugin.sdk.flash_attn_varlen_func(
@@ -111,7 +109,7 @@ class PagedAttention(AttentionKernel):
                 k=keys,
                 v=values,
                 cu_seqlens_q=real.query_start(batch),
-                cu_seqlens_k=running_totals(batch.kv_lens[real.select]),
+                cu_seqlens_k=_running_totals(batch.kv_lens[real.select]),
                 max_seqlen_q=max(real.query_lens),
                 max_seqlen_k=max(real.kv_lens),
                 softmax_scale=spec.scale,
@@ -132,3 +130,7 @@ def _store(sdk: Any, k: Tensor, v: Tensor, cache: KVCache, slots: Tensor) -> Non
     k, v = (x if x[0].is_contiguous() and x.stride(0) >= x[0].numel() else x.contiguous() for x in (k, v))
     keys, values = _head_major(cache)
     sdk.vllm_reshape_and_cache(key=k, value=v, key_cache=keys, value_cache=values, slot_mapping=slots)
+
+
+def _running_totals(lengths: Tensor) -> Tensor:
+    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0, dtype=torch.int32)])

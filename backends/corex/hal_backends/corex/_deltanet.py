@@ -5,7 +5,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from hal_backends._adapter_kit.sequences import SdkDeltaNet
+from hal_backends._adapter_kit.deltanet import SdkDeltaNet
 
 
 class DeltaRule(SdkDeltaNet):

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from hal_backends._adapter_kit.layers import SdkNorm, VendorTorchLinear
+from hal.vendor import SdkNorm, TorchLinear
 
 
 class RmsNorm(SdkNorm):
@@ -19,7 +19,7 @@ class RmsNorm(SdkNorm):
         return self.plugin.sdk.rms_norm(input=x, weight=self.weight, eps=self.spec.eps)
 
 
-class Linear(VendorTorchLinear):
+class Linear(TorchLinear):
     needs = ("linear",)
 
     def __call__(self, x: Tensor) -> Tensor:

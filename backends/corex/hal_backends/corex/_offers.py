@@ -2,9 +2,8 @@
 
 import hal
 from hal.vendor import ANY, Limit, Offer, all_options, one_of
-from hal_backends._adapter_kit import layers as shared
-from hal_backends._adapter_kit.moe import ACTIVATIONS
-from hal_backends._adapter_kit.plugin import EITHER, FLOAT, HALF
+from hal_backends._adapter_kit import limits as shared
+from hal_backends._adapter_kit.limits import ACTIVATIONS, EITHER, FLOAT, HALF
 from hal_backends.corex import _attention, _deltanet, _experts, _layers, _moe
 
 CHIPS = ("ivcore11", "ivcore30")

@@ -8,15 +8,8 @@ from typing import Any
 import torch
 
 from hal import BackendUnavailable
-from hal.vendor import Offer, Target
-from hal_backends._adapter_kit.plugin import (
-    SdkPlugin,
-    emulated,
-    import_sdk,
-    install_stand_in,
-    optional_module,
-    select_device,
-)
+from hal.vendor import Offer, SdkPlugin, Target, import_sdk, select_device
+from hal_backends._adapter_kit.loading import emulated, install_stand_in, optional_module
 from hal_backends.corex import _offers
 
 _MODULES = ("ixformer.inference.functions", "ixformer.contrib.vllm_flash_attn")
