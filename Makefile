@@ -75,7 +75,8 @@ schema: setup
 	$(PYTHON) -c 'import hal, json; print(json.dumps({"$$schema": "https://json-schema.org/draft/2020-12/schema", **hal.Capabilities.model_json_schema()}, indent=2))' > docs/capabilities.schema.json
 
 demo: setup
-	$(PYTHON) examples/demo.py $(ARGS)
+	$(VENV)/bin/hal run ibm-granite/granite-3.1-1b-a400m-instruct --max-new-tokens 128 \
+		--prompt "Explain in three sentences why the sky is blue." $(ARGS)
 
 .PHONY: support
 support: setup

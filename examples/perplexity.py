@@ -3,6 +3,7 @@
 python examples/perplexity.py MODEL Isaac.Newton-Opticks.txt
 """
 
+import json
 import math
 from pathlib import Path
 from typing import Annotated
@@ -12,9 +13,7 @@ import typer
 from torch import Tensor
 
 import hal
-from moe_lm import Decoder, load
-from moe_lm.checkpoint import find_folder
-from moe_lm.text import load_tokenizer, read_text
+from hal.models import Decoder, load, load_tokenizer
 
 
 @torch.no_grad()
@@ -30,21 +29,22 @@ def losses(model: Decoder, windows: Tensor) -> Tensor:
 
 def main(
     model: str,
-    text: Path,
+    text: Annotated[Path, typer.Argument(exists=True, dir_okay=False)],
     windows: Annotated[int, typer.Option(min=1)] = 6,
     window: Annotated[int, typer.Option(min=2, help="Tokens scored in each window.")] = 512,
     backend: str | None = None,
 ) -> None:
     """Score the start of TEXT in float and in each int8 scheme. The tokens after it calibrate the smoothing."""
-    folder, chosen, scored = find_folder(model), hal.get_backend(backend), windows * (window + 1)
+    chosen, scored, data = hal.get_backend(backend), windows * (window + 1), text.read_bytes()
     # Without its line breaks, so that the prose is scored and not its wrapping.
-    ids = load_tokenizer(folder).encode(" ".join(read_text(text).split()[: scored + window]))
+    words = data.decode(json.detect_encoding(data)).split()
+    ids = load_tokenizer(model).encode(" ".join(words[: scored + window]))
     if len(ids) < scored + window:
         raise hal.InvalidInput(f"{text} has {len(ids)} tokens; expected at least {scored + window}")
     runs = {"float": (None, []), "w8a16": ("w8a16", []), "w8a8": ("w8a8", []), "w8a8, smoothed": ("w8a8", ids[scored:])}
     baseline = None
     for name, (quant, calibration) in runs.items():
-        decoder = load(folder, chosen, quant=quant, calibration=calibration, max_tokens=window, max_position=window)
+        decoder = load(model, chosen, quant=quant, calibration=calibration, max_tokens=window, max_position=window)
         found = losses(decoder, torch.tensor(ids[:scored]).view(windows, -1))
         del decoder
         line = f"{name:15} perplexity {math.exp(found.mean()):.3f} on {len(found)} tokens"
@@ -59,5 +59,5 @@ def main(
 if __name__ == "__main__":
     try:
         typer.run(main)
-    except hal.HalError as error:
+    except (hal.HalError, UnicodeDecodeError) as error:
         raise SystemExit(f"perplexity: {error}") from None

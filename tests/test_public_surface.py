@@ -20,7 +20,7 @@ from hal.vendor import all_options
 ROOT = Path(__file__).parents[1]
 SNAPSHOT = Path(__file__).with_name("public_surface.txt")
 MODULES = ["hal", "hal.vendor", "hal.portable", "hal.testing", "hal.models", "hal.integrations.transformers"]
-MODULES += ["hal_conformance"]
+MODULES += ["hal.models.testing", "hal_conformance"]
 # The snapshot opens with the surface of version 0.1.0.
 RELEASED_LINES, RELEASED_DIGEST = 665, "4bab4faf9cf2e897"
 

@@ -1,15 +1,18 @@
 """The `hal` command. Exit 0 means yes, 1 means no, and 2 means that the call or its input was wrong."""
 
 import sys
+from typing import Annotated
 
 import typer
 
-from hal import HalError, Unsupported
+from hal import CollectiveError, HalError, Unsupported, __version__
 from hal.cli._bench import bench
 from hal.cli._check import check
 from hal.cli._conform import conform
 from hal.cli._info import info
 from hal.cli._new_backend import new_backend
+from hal.cli._run import run
+from hal.core.terminal import printable
 
 __all__ = ["main"]
 
@@ -19,13 +22,28 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (info, check, conform, bench, new_backend):
+for _command in (info, check, run, conform, bench, new_backend):
     app.command()(_command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"hal {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print hal's version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
     try:
         app()
     except HalError as error:
-        print(f"hal: {error}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, Unsupported) else 2)
+        print(printable(f"hal: {error}"), file=sys.stderr)
+        sys.exit(1 if isinstance(error, Unsupported | CollectiveError) else 2)

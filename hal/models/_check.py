@@ -14,9 +14,10 @@ from hal.core.errors import InvalidInput
 from hal.core.spec import Spec
 from hal.core.types import dtype_name
 from hal.models._config import Config
+from hal.models._parse import ModelSource, UnknownFamily, load_config
 from hal.models._report import CheckReport, OpCheck
 from hal.models._shard import Shard
-from hal.models._specs import ModelSource, ModelSpecs, Options, UnknownFamily, derive, load_config, parse_options
+from hal.models._specs import ModelSpecs, Options, derive, parse_options
 from hal.runtime.backend import Backend
 from hal.runtime.discovery import get_backend
 
@@ -55,7 +56,7 @@ def check(
     try:
         config = load_config(model)
     except UnknownFamily as unknown:
-        family, not_covered, notes = unknown.family[:60], (str(unknown),), []
+        family, not_covered, notes = unknown.family[:60], unknown.gaps, []
     else:
         specs, found = _distinct_ops(config, options)
         family, not_covered, notes = specs.family, specs.not_covered, list(specs.notes)

@@ -1,35 +1,22 @@
-"""What each family's code fixes, and the defaults of the config fields that it reads."""
+"""The table of families, which `hal check` and `hal run` share.
+
+An entry holds what the family's code in transformers fixes, and the defaults of the config fields that it reads.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from hal.models._family import FULL, LINEAR, SLIDING, STACKED_EXPERTS, Family, Names, network
+
+if TYPE_CHECKING:
+    from hal.models._config import Config
 
 
-@dataclass(frozen=True)
-class Family:
-    defaults: Mapping[str, Any]
-    """By `Config`'s names. A config's other fields are ignored, as the family's code in transformers ignores them."""
-    fixed: Mapping[str, Any] = field(default_factory=dict)
-    """`Config` fields that no config can change."""
-    assumes: Mapping[str, list[Any]] = field(default_factory=dict)
-    """Fields that only a checkpoint's own code reads, with their usual values. Any other is not covered."""
-    spellings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    mixers: Literal["uniform", "qwen2", "alternating", "delta", "mamba", "latent", "compressed"] = "uniform"
-    router: Literal["softmax", "gpt_oss", "deepseek_v2", "deepseek_v3", "deepseek_v4"] = "softmax"
-    qk_norm: Literal["per_head", "across_heads"] | None = None
-    norm_offset: float = 0.0
-    output_gate: bool = False
-    output_bias: bool = False  # attention_bias reaches the output projection too
-    shared_gate: bool = False
-    mrope_section: tuple[int, int, int] | None = None
-    expert_modules: tuple[str, ...] = tuple(f"mlp.experts.0.{name}_proj" for name in ("gate", "up", "down"))
-    shared_modules: tuple[str, ...] = tuple(f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down"))
-    delta_modules: tuple[str, ...] = ("linear_attn.in_proj_qkv", "linear_attn.in_proj_z")
-
-
-def _sizes(vocab: int, hidden: int, layers: int, heads: int, kv_heads: int | None, positions: int) -> dict[str, Any]:
+def _sizes(
+    vocab: int, hidden: int, layers: int, heads: int, kv_heads: int | None, positions: int, **others: Any
+) -> dict[str, Any]:
     return {
         "vocab_size": vocab,
         "hidden_size": hidden,
@@ -42,29 +29,66 @@ def _sizes(vocab: int, hidden: int, layers: int, heads: int, kv_heads: int | Non
         "rms_norm_eps": 1e-6,
         "rope_theta": 1e4,
         "tie_word_embeddings": False,
+        **others,
     }
 
 
-def _experts(count: int, top_k: int | None, size: int, **others: Any) -> dict[str, Any]:
+def _experts(count: int | None, top_k: int | None, size: int, **others: Any) -> dict[str, Any]:
     return {"num_experts": count, "num_experts_per_tok": top_k, "moe_intermediate_size": size, **others}
+
+
+def _routing(scale: float, groups: int = 1, top_groups: int = 1, renormalize: bool = True) -> dict[str, Any]:
+    return {"routed_scaling_factor": scale, "n_group": groups, "topk_group": top_groups, "norm_topk_prob": renormalize}
 
 
 def _dense_layers(size: int) -> dict[str, Any]:
     return {"intermediate_size": size, "decoder_sparse_step": 1, "mlp_only_layers": None}
 
 
+def _window(size: int | None, **others: Any) -> dict[str, Any]:
+    return {"sliding_window": size, "layer_types": None, **others}
+
+
+def _sliding_if_on(config: Config, layer: int) -> str:
+    return SLIDING if config.use_sliding_window and config.sliding_window is not None else FULL
+
+
+def _sliding_between_full(config: Config, layer: int) -> str:
+    return SLIDING if (layer + 1) % config.interval() else FULL
+
+
+def _linear_between_full(config: Config, layer: int) -> str:
+    return LINEAR if (layer + 1) % config.interval() else FULL
+
+
+def _qwen2_layer_type(config: Config, layer: int) -> str:
+    return _sliding_if_on(config, layer) if layer % 2 == 0 and layer < config.max_window_layers else FULL
+
+
+def _dots1_layer_type(config: Config, layer: int) -> str:
+    return _sliding_if_on(config, layer) if layer >= config.max_window_layers else FULL
+
+
+def _flint_layer_type(config: Config, layer: int) -> str:
+    return FULL if layer < 2 or layer % 4 == 1 or layer == config.num_hidden_layers - 1 else SLIDING
+
+
 _EITHER_COUNT = {"num_experts": ("num_experts", "num_local_experts")}
 _NO_DENSE_SIZE = _EITHER_COUNT | {"moe_intermediate_size": ("intermediate_size",)}
 _ROUTED_COUNT = {"num_experts": ("n_routed_experts", "num_local_experts")}
+_SHARED_COUNT = {"n_shared_experts": ("num_shared_experts",)}
 _RENORMALIZED = {"norm_topk_prob": True}
+_SIGMOID = {"scoring_func": "sigmoid"}
 _QWEN_WINDOW = {"use_sliding_window": False, "sliding_window": 4096}
-_DEEPSEEK_SHARED = tuple(f"mlp.shared_experts.{name}_proj" for name in ("gate", "up", "down"))
+_QWEN_NAMES = Names(shared=(network("mlp.shared_expert"),))
+_MIXTRAL_NAMES = Names(
+    router=("block_sparse_moe.gate", "mlp.gate"),
+    selection_bias=("block_sparse_moe.e_score_correction_bias", "mlp.e_score_correction_bias"),
+    experts=(tuple(f"block_sparse_moe.experts.{{}}.{name}" for name in ("w1", "w3", "w2")), STACKED_EXPERTS),
+)
 _DELTA = {
-    "head_dim": 256,
     "attention_bias": False,
-    "partial_rotary_factor": 0.25,
     "layer_types": None,
-    "full_attention_interval": 4,
     "linear_conv_kernel_dim": 4,
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
@@ -72,24 +96,28 @@ _DELTA = {
     "linear_num_value_heads": 32,
     "shared_expert_intermediate_size": 512,
 }
-_GRANITE_COMMON = _sizes(32000, 4096, 32, 32, None, 2048) | {
-    "attention_bias": False,
+_QWEN_DELTA = _DELTA | {"head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4}
+_GRANITE_COMMON = _sizes(32000, 4096, 32, 32, None, 2048, attention_bias=False) | {
     "embedding_multiplier": 1.0,
     "logits_scaling": 1.0,
     "residual_multiplier": 1.0,
     "attention_multiplier": 1.0,
 }
+_GRANITE_SHARED = (("shared_mlp.input_linear", "shared_mlp.output_linear"),)
 
 _QWEN3_NEXT = Family(
-    _sizes(151936, 2048, 48, 16, 2, 32768) | _experts(512, 10, 512, norm_topk_prob=True) | _dense_layers(5632) | _DELTA,
+    _sizes(151936, 2048, 48, 16, 2, 32768)
+    | _experts(512, 10, 512, norm_topk_prob=True)
+    | _dense_layers(5632)
+    | _QWEN_DELTA,
     assumes={"attn_output_gate": [True], "output_gate_type": ["silu", "swish"]},
-    mixers="delta",
-    qk_norm="per_head",
+    names=replace(_QWEN_NAMES, delta_input=("linear_attn.in_proj_qkvz",)),
+    mixers=(FULL, LINEAR),
+    layer_type=_linear_between_full,
     norm_offset=1.0,
-    output_gate=True,
-    output_bias=True,
+    qk_norm="per_head",
+    output_gate="in_query",
     shared_gate=True,
-    delta_modules=("linear_attn.in_proj_qkvz",),
 )
 _GRANITE_MOE = Family(
     _GRANITE_COMMON | _experts(8, 2, 11008),
@@ -99,59 +127,72 @@ _GRANITE_MOE = Family(
         "moe_intermediate_size": ("intermediate_size",),
         "shared_expert_intermediate_size": ("shared_intermediate_size",),
     },
-    output_bias=True,
-    expert_modules=("block_sparse_moe.input_linear", "block_sparse_moe.output_linear"),
-    shared_modules=("shared_mlp.input_linear", "shared_mlp.output_linear"),
+    names=Names(
+        router=("block_sparse_moe.router.layer", "block_sparse_moe.router"),
+        experts=(
+            ("block_sparse_moe.input_linear", "block_sparse_moe.output_linear"),
+            ("block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj"),
+        ),
+        shared=_GRANITE_SHARED,
+        dense=_GRANITE_SHARED,
+    ),
+)
+# DeepSeek-V3's router, which many families have taken over.
+_BIASED_SIGMOID = Family({}, fixed=_SIGMOID, spellings=_ROUTED_COUNT, selection_bias=True, float32_router=True)
+_GLM4_EXPERTS = (
+    _experts(128, 8, 1408, n_shared_experts=1, intermediate_size=10944, first_k_dense_replace=1)
+    | _routing(1.0)
+    | {"partial_rotary_factor": 0.5, "rms_norm_eps": 1e-5}
 )
 
 FAMILIES = {
-    "qwen2_moe": Family(
-        _sizes(151936, 2048, 24, 16, 16, 32768)
-        | _experts(60, 4, 1408, norm_topk_prob=False, shared_expert_intermediate_size=5632)
-        | _dense_layers(5632)
-        | _QWEN_WINDOW
-        | {"attention_bias": True, "max_window_layers": 28, "layer_types": None},
-        spellings={"attention_bias": ("qkv_bias",)},
-        mixers="qwen2",
-        shared_gate=True,
-    ),
-    "qwen3_moe": Family(
-        _sizes(151936, 2048, 24, 32, 4, 32768)
-        | _experts(128, 8, 768, norm_topk_prob=False)
-        | _dense_layers(6144)
-        | _QWEN_WINDOW
-        | {"attention_bias": False},
-        spellings=_EITHER_COUNT,
+    "afmoe": Family(
+        _sizes(200192, 2048, 32, 16, None, 16384, head_dim=128, rms_norm_eps=1e-5, attention_bias=False)
+        | _experts(64, 6, 1408, n_shared_experts=2, routed_scaling_factor=1.0)
+        | _window(1024, full_attention_interval=4)
+        | {"intermediate_size": 6144, "first_k_dense_replace": 1, "mup_enabled": False},
+        fixed=_SIGMOID | _RENORMALIZED,
+        assumes={"score_func": ["sigmoid"], "route_norm": [True], "n_group": [1]},
+        spellings=_SHARED_COUNT
+        | {
+            "first_k_dense_replace": ("num_dense_layers",),
+            "routed_scaling_factor": ("route_scale",),
+            "full_attention_interval": ("global_attn_every_n_layers",),
+        },
+        names=Names(
+            norms={
+                "input_norm": "input_layernorm",
+                "mixer_output_norm": "post_attention_layernorm",
+                "post_norm": "pre_mlp_layernorm",
+                "feed_forward_output_norm": "post_mlp_layernorm",
+            },
+            router=("mlp.router.gate",),
+            selection_bias=("mlp.expert_bias",),
+        ),
+        mixers=(FULL, SLIDING),
+        layer_type=_sliding_between_full,
         qk_norm="per_head",
-        output_bias=True,
+        output_gate="apart",
+        rope_layers="sliding",
+        selection_bias=True,
     ),
-    "qwen3_vl_moe": Family(
-        _sizes(151936, 2048, 24, 16, 16, 128000)
-        | _experts(60, 4, 1408)
-        | _dense_layers(5632)
-        | {"attention_bias": False, "rope_theta": 5e5, "tie_word_embeddings": True},
+    "aria": Family(
+        _sizes(32000, 4096, 32, 32, None, 2048, attention_bias=False, mlp_bias=False)
+        | _experts(8, 2, 4096, n_shared_experts=2),
         fixed=_RENORMALIZED,
-        spellings=_EITHER_COUNT,
-        qk_norm="per_head",
-        output_bias=True,
-        mrope_section=(24, 20, 20),
-    ),
-    "qwen3_next": _QWEN3_NEXT,
-    "qwen3_5_moe": replace(
-        _QWEN3_NEXT,
-        defaults=_sizes(248320, 2048, 40, 16, 2, 32768) | _experts(256, 8, 512) | _DELTA,
-        fixed=_RENORMALIZED,
-        assumes={**_QWEN3_NEXT.assumes, "mlp_only_layers": [[]], "norm_topk_prob": [True]},
-        mrope_section=(11, 11, 10),
-        delta_modules=Family.delta_modules,
-    ),
-    "mixtral": Family(
-        _sizes(32000, 4096, 32, 32, 8, 131072)
-        | _experts(8, 2, 14336)
-        | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None},
-        fixed=_RENORMALIZED,
-        spellings=_NO_DENSE_SIZE,
-        expert_modules=tuple(f"block_sparse_moe.experts.0.w{number}" for number in (1, 2, 3)),
+        assumes={"hidden_act": ["silu"]},
+        spellings={
+            "num_experts": ("moe_num_experts",),
+            "num_experts_per_tok": ("moe_topk",),
+            "moe_intermediate_size": ("intermediate_size",),
+            "n_shared_experts": ("moe_num_shared_experts",),
+        },
+        names=Names(
+            router=("mlp.router",),
+            experts=(("mlp.experts.fc1", "mlp.experts.fc2"), STACKED_EXPERTS),
+            stacks="transposed",
+        ),
+        has_vision_tower=True,
     ),
     "deepseek_v2": Family(
         _sizes(102400, 4096, 32, 32, None, 2048)
@@ -159,19 +200,18 @@ FAMILIES = {
         | {"intermediate_size": 11008, "first_k_dense_replace": 0, "topk_method": "greedy", "mlp_bias": False},
         assumes={"scoring_func": ["softmax"], "moe_layer_freq": [1], "norm_topk_prob": [False]},
         spellings={"num_experts": ("n_routed_experts", "num_experts")},
-        mixers="latent",
-        router="deepseek_v2",
-        shared_modules=_DEEPSEEK_SHARED,
+        mixers=("latent",),
+        layer_type=lambda config, layer: "latent",
+        float32_router=True,
     ),
-    "deepseek_v3": Family(
-        _sizes(129280, 7168, 61, 128, 128, 4096)
-        | _experts(256, 8, 2048, n_shared_experts=1, n_group=8, topk_group=4, routed_scaling_factor=2.5)
-        | {"intermediate_size": 18432, "first_k_dense_replace": 3, "norm_topk_prob": True},
+    "deepseek_v3": replace(
+        _BIASED_SIGMOID,
+        defaults=_sizes(129280, 7168, 61, 128, 128, 4096)
+        | _experts(256, 8, 2048, n_shared_experts=1, intermediate_size=18432, first_k_dense_replace=3)
+        | _routing(2.5, 8, 4),
         assumes={"scoring_func": ["sigmoid"], "moe_layer_freq": [1], "topk_method": ["noaux_tc"]},
-        spellings=_ROUTED_COUNT,
-        mixers="latent",
-        router="deepseek_v3",
-        shared_modules=_DEEPSEEK_SHARED,
+        mixers=("latent",),
+        layer_type=lambda config, layer: "latent",
     ),
     "deepseek_v4": Family(
         _sizes(129280, 4096, 43, 64, 1, 1048576)
@@ -180,26 +220,102 @@ FAMILIES = {
         fixed=_RENORMALIZED | {"n_shared_experts": 1},
         assumes={"n_shared_experts": [1], "norm_topk_prob": [True]},
         spellings=_ROUTED_COUNT,
-        mixers="compressed",
-        router="deepseek_v4",
-        shared_modules=_DEEPSEEK_SHARED,
+        mixers=("compressed",),
+        layer_type=lambda config, layer: "compressed",
+        selection_bias=True,
     ),
-    "glm4_moe": Family(
-        _sizes(151552, 4096, 46, 96, 8, 131072)
-        | _experts(128, 8, 1408, n_shared_experts=1, n_group=1, topk_group=1, routed_scaling_factor=1.0)
-        | {"intermediate_size": 10944, "first_k_dense_replace": 1, "norm_topk_prob": True, "rms_norm_eps": 1e-5}
-        | {"attention_bias": False, "use_qk_norm": False, "partial_rotary_factor": 0.5},
-        spellings=_ROUTED_COUNT,
-        router="deepseek_v3",
+    "dots1": replace(
+        _BIASED_SIGMOID,
+        defaults=_sizes(152064, 4608, 62, 32, 32, 2048, attention_bias=False)
+        | _experts(None, None, 1408, n_shared_experts=None, intermediate_size=10944, first_k_dense_replace=0)
+        | _routing(1.0, renormalize=False)
+        | _window(4096, max_window_layers=62),
+        assumes={"scoring_func": ["sigmoid"], "moe_layer_freq": [1]},
+        mixers=(FULL, SLIDING),
+        layer_type=_dots1_layer_type,
         qk_norm="per_head",
-        shared_modules=_DEEPSEEK_SHARED,
+    ),
+    "ernie4_5_moe": Family(
+        _sizes(103424, 2560, 28, 20, 4, 131072, rms_norm_eps=1e-5, rope_theta=5e5, tie_word_embeddings=True)
+        | _experts(64, 6, 1536, n_shared_experts=2, intermediate_size=12288)
+        | {"first_k_dense_replace": 1, "decoder_sparse_step": 1, "moe_layer_end_index": -1},
+        fixed=_RENORMALIZED,
+        assumes={"use_bias": [False], "moe_norm_min": [1e-12]},
+        spellings={
+            "num_experts": ("moe_num_experts", "num_experts"),
+            "num_experts_per_tok": ("moe_k", "num_experts_per_tok"),
+            "n_shared_experts": ("moe_num_shared_experts",),
+            "first_k_dense_replace": ("moe_layer_start_index",),
+            "decoder_sparse_step": ("moe_layer_interval",),
+        },
+        names=Names(
+            selection_bias=("mlp.moe_statics.e_score_correction_bias", "mlp.gate.moe_statics.e_score_correction_bias")
+        ),
+        rope_pairing="adjacent",
+        selection_bias=True,
+        float32_router=True,
+    ),
+    "exaone_moe": replace(
+        _BIASED_SIGMOID,
+        defaults=_sizes(102400, 4096, 32, 32, 32, 2048, rms_norm_eps=1e-5)
+        | _experts(64, 8, 1024, n_shared_experts=1)
+        | _routing(2.5)
+        | _window(4096, full_attention_interval=4)
+        | {"intermediate_size": 16384, "first_k_dense_replace": 1, "mlp_layer_types": None},
+        assumes={"scoring_func": ["sigmoid"]},
+        spellings=_SHARED_COUNT | {"full_attention_interval": ("sliding_window_pattern",)},
+        names=Names(selection_bias=("mlp.e_score_correction_bias", "mlp.gate.e_score_correction_bias")),
+        mixers=(FULL, SLIDING),
+        layer_type=_sliding_between_full,
+        qk_norm="per_head",
+        rope_layers="sliding",
+    ),
+    "flex_olmo": Family(
+        _sizes(100352, 4096, 32, 32, None, 4096, rope_theta=5e5, attention_bias=False)
+        | _experts(7, 5, 11008, norm_topk_prob=False),
+        spellings=_NO_DENSE_SIZE,
+        names=Names(
+            norms={
+                "mixer_output_norm": "post_attention_layernorm",
+                "feed_forward_output_norm": "post_feedforward_layernorm",
+            }
+        ),
+        qk_norm="across_heads",
+    ),
+    "flint": Family(
+        _sizes(150144, 2048, 49, 32, 4, 262144, head_dim=128, attention_bias=False)
+        | _experts(256, 6, 512, shared_expert_intermediate_size=1024, norm_topk_prob=True)
+        | _dense_layers(6144)
+        | _window(513, mlp_only_layers=[0, 1]),
+        fixed=_SIGMOID,
+        names=replace(_QWEN_NAMES, sinks=("self_attn.softmax_offset", "self_attn.sinks")),
+        mixers=(FULL, SLIDING),
+        layer_type=_flint_layer_type,
+        qk_norm="per_head",
+        sinks=True,
+        rope_layers="sliding",
+        float32_router=True,
+    ),
+    "glm4_moe": replace(
+        _BIASED_SIGMOID,
+        defaults=_sizes(151552, 4096, 46, 96, 8, 131072, attention_bias=False, use_qk_norm=False) | _GLM4_EXPERTS,
+        qk_norm="per_head",
+        output_bias=False,
+    ),
+    "glm4v_moe": replace(
+        _BIASED_SIGMOID,
+        defaults=_sizes(151424, 4096, 46, 96, 8, 65536, attention_bias=True) | _GLM4_EXPERTS,
+        assumes={"use_qk_norm": [False]},
+        has_vision_tower=True,
+        output_bias=False,
+        mrope_section=(8, 12, 12),
+        mrope_interleaved=False,
     ),
     "gpt_oss": Family(
-        _sizes(201088, 2880, 36, 64, 8, 131072)
+        _sizes(201088, 2880, 36, 64, 8, 131072, head_dim=64, attention_bias=True, rms_norm_eps=1e-5, rope_theta=1.5e5)
         | _experts(128, 4, 2880, swiglu_alpha=1.702, swiglu_limit=7.0)
-        | {"head_dim": 64, "attention_bias": True, "sliding_window": 128, "layer_types": None, "rms_norm_eps": 1e-5}
+        | _window(128)
         | {
-            "rope_theta": 150000.0,
             "rope_parameters": {
                 "rope_type": "yarn",
                 "factor": 32.0,
@@ -207,23 +323,23 @@ FAMILIES = {
                 "original_max_position_embeddings": 4096,
             },
         },
-        fixed=_RENORMALIZED,
+        fixed=_RENORMALIZED | {"hidden_act": "gpt_oss", "full_attention_interval": 2},
         spellings=_NO_DENSE_SIZE,
-        mixers="alternating",
-        router="gpt_oss",
-        output_bias=True,
+        names=Names(router=("mlp.router",), stacks="interleaved"),
+        mixers=(FULL, SLIDING),
+        layer_type=_sliding_between_full,
+        sinks=True,
+        expert_bias=True,
     ),
-    "olmoe": Family(
-        _sizes(50304, 2048, 16, 16, None, 4096)
-        | _experts(64, 8, 2048, norm_topk_prob=False)
-        | {"attention_bias": False, "clip_qkv": None, "rms_norm_eps": 1e-5},
-        spellings=_NO_DENSE_SIZE,
-        qk_norm="across_heads",
-        output_bias=True,
-    ),
-    "granite": Family(_GRANITE_COMMON | {"intermediate_size": 11008, "mlp_bias": False}, output_bias=True),
+    "granite": Family(_GRANITE_COMMON | {"intermediate_size": 11008, "mlp_bias": False}),
     "granitemoe": _GRANITE_MOE,
-    "granitemoeshared": replace(_GRANITE_MOE, defaults={**_GRANITE_MOE.defaults, "shared_expert_intermediate_size": 0}),
+    "granitemoe_swa": replace(
+        _GRANITE_MOE,
+        defaults={**_GRANITE_MOE.defaults, **_window(128, shared_expert_intermediate_size=0, layer_rope_theta=None)},
+        mixers=(FULL, SLIDING),
+        layer_type=lambda config, layer: SLIDING if layer % 4 else FULL,
+        sinks=True,
+    ),
     "granitemoehybrid": replace(
         _GRANITE_MOE,
         defaults={
@@ -233,7 +349,142 @@ FAMILIES = {
             "position_embedding_type": None,
         },
         spellings={**_GRANITE_MOE.spellings, "layer_types": ("layer_types", "layers_block_type")},
-        mixers="mamba",
+        mixers=(FULL, "mamba"),
+        layer_type=lambda config, layer: "mamba",
+    ),
+    "granitemoeshared": replace(_GRANITE_MOE, defaults={**_GRANITE_MOE.defaults, "shared_expert_intermediate_size": 0}),
+    "hy_v3": Family(
+        _sizes(120832, 4096, 80, 64, 8, 131072, head_dim=128, rms_norm_eps=1e-5, rope_theta=11158840.0)
+        | _experts(192, 8, 1536, n_shared_experts=1, routed_scaling_factor=2.826)
+        | {"attention_bias": False, "intermediate_size": 13312, "mlp_bias": False, "mlp_layer_types": None},
+        fixed=_SIGMOID | _RENORMALIZED | {"first_k_dense_replace": 1},
+        assumes={"first_k_dense_replace": [1], "qk_norm": [True], "route_norm": [True]},
+        spellings=_EITHER_COUNT | _SHARED_COUNT | {"routed_scaling_factor": ("router_scaling_factor",)},
+        names=Names(
+            router=("mlp.router.gate", "mlp.gate"),
+            selection_bias=("mlp.expert_bias", "mlp.e_score_correction_bias"),
+            shared=(network("mlp.shared_mlp"), network("mlp.shared_experts")),
+        ),
+        qk_norm="per_head",
+        selection_bias=True,
+        float32_router=True,
+    ),
+    "lara_mini": Family(
+        _sizes(151936, 1024, 34, 16, 4, 131072, head_dim=128, tie_word_embeddings=True)
+        | _experts(128, 4, 512, norm_topk_prob=True)
+        | _DELTA
+        | _window(512, linear_num_key_heads=8, linear_num_value_heads=16),
+        names=replace(
+            _QWEN_NAMES, delta_input=("linear_attn.in_proj",), delta_norm=("linear_attn.out_norm", "linear_attn.norm")
+        ),
+        mixers=(FULL, SLIDING, LINEAR),
+        layer_type=lambda config, layer: (LINEAR, SLIDING, LINEAR, FULL, SLIDING)[layer % 5],
+        qk_norm="per_head",
+        rope_layers="sliding",
+        float32_router=True,
+    ),
+    "mellum": Family(
+        _sizes(98304, 2304, 28, 32, 4, 131072, head_dim=128, attention_bias=False)
+        | _experts(64, 8, 896, norm_topk_prob=True, intermediate_size=7168, mlp_layer_types=None)
+        | _window(1024, rope_parameters={FULL: {"rope_theta": 5e5}, SLIDING: {"rope_theta": 1e4}}),
+        spellings=_EITHER_COUNT,
+        mixers=(FULL, SLIDING),
+        qk_norm="per_head",
+        rope_layers="by_type",
+    ),
+    "minicpm5_moe": replace(
+        _BIASED_SIGMOID,
+        defaults=_sizes(130560, 2048, 28, 32, 2, 524288, head_dim=128, rope_theta=5e6, attention_bias=False)
+        | _experts(160, 16, 512, n_shared_experts=1)
+        | _routing(3.66)
+        | {"intermediate_size": 8192, "first_k_dense_replace": 1, "mlp_layer_types": None},
+        assumes={"use_gated_attention": [True]},
+        names=Names(query=("self_attn.q_proj", "self_attn.q_gate_proj")),
+        output_gate="in_query",
+    ),
+    "minimax_m2": Family(
+        _sizes(200064, 3072, 62, 48, 8, 196608, head_dim=128, rope_theta=5e6)
+        | _experts(256, 8, 1536)
+        | {"rotary_dim": None, "partial_rotary_factor": None},
+        fixed=_SIGMOID | _RENORMALIZED,
+        assumes={
+            "scoring_func": ["sigmoid"],
+            "use_routing_bias": [True],
+            "use_qk_norm": [True],
+            "qk_norm_type": ["per_layer"],
+            "shared_intermediate_size": [0],
+        },
+        spellings=_NO_DENSE_SIZE,
+        names=_MIXTRAL_NAMES,
+        qk_norm="across_heads",
+        selection_bias=True,
+        float32_router=True,
+    ),
+    "mixtral": Family(
+        _sizes(32000, 4096, 32, 32, 8, 131072, rms_norm_eps=1e-5, rope_theta=1e6, sliding_window=None)
+        | _experts(8, 2, 14336),
+        fixed=_RENORMALIZED,
+        spellings=_NO_DENSE_SIZE,
+        names=_MIXTRAL_NAMES,
+        mixers=(FULL, SLIDING),
+        layer_type=_sliding_if_on,
+    ),
+    "olmoe": Family(
+        _sizes(50304, 2048, 16, 16, None, 4096, attention_bias=False, clip_qkv=None, rms_norm_eps=1e-5)
+        | _experts(64, 8, 2048, norm_topk_prob=False),
+        spellings=_NO_DENSE_SIZE,
+        qk_norm="across_heads",
+    ),
+    "qwen2_moe": Family(
+        _sizes(151936, 2048, 24, 16, 16, 32768, attention_bias=True)
+        | _experts(60, 4, 1408, norm_topk_prob=False, shared_expert_intermediate_size=5632)
+        | _dense_layers(5632)
+        | _QWEN_WINDOW
+        | {"max_window_layers": 28, "layer_types": None},
+        spellings={"attention_bias": ("qkv_bias",)},
+        names=_QWEN_NAMES,
+        mixers=(FULL, SLIDING),
+        layer_type=_qwen2_layer_type,
+        output_bias=False,
+        shared_gate=True,
+    ),
+    "qwen3_5_moe": replace(
+        _QWEN3_NEXT,
+        defaults=_sizes(248320, 2048, 40, 16, 2, 32768) | _experts(256, 8, 512) | _QWEN_DELTA,
+        fixed=_RENORMALIZED,
+        assumes={**_QWEN3_NEXT.assumes, "mlp_only_layers": [[]], "norm_topk_prob": [True]},
+        names=_QWEN_NAMES,
+        has_vision_tower=True,
+        mrope_section=(11, 11, 10),
+    ),
+    "qwen3_moe": Family(
+        _sizes(151936, 2048, 24, 32, 4, 32768, attention_bias=False)
+        | _experts(128, 8, 768, norm_topk_prob=False)
+        | _dense_layers(6144)
+        | _QWEN_WINDOW,
+        spellings=_EITHER_COUNT,
+        mixers=(FULL, SLIDING),
+        layer_type=_sliding_if_on,
+        qk_norm="per_head",
+    ),
+    "qwen3_next": _QWEN3_NEXT,
+    "qwen3_vl_moe": Family(
+        _sizes(151936, 2048, 24, 16, 16, 128000, attention_bias=False, rope_theta=5e5, tie_word_embeddings=True)
+        | _experts(60, 4, 1408)
+        | _dense_layers(5632),
+        fixed=_RENORMALIZED,
+        spellings=_EITHER_COUNT,
+        names=Names(stacks="either"),
+        has_vision_tower=True,
+        qk_norm="per_head",
+        mrope_section=(24, 20, 20),
+    ),
+    "solar_open": replace(
+        _BIASED_SIGMOID,
+        defaults=_sizes(196608, 4096, 48, 64, 8, 131072, head_dim=128, rms_norm_eps=1e-5, rope_theta=1e6)
+        | _experts(128, 8, 1280, n_shared_experts=1, attention_bias=False)
+        | _routing(1.0),
+        assumes={"first_k_dense_replace": [0]},
+        output_bias=False,
     ),
 }
-MULTIMODAL = ("qwen3_vl_moe", "qwen3_5_moe")

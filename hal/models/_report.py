@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import Field, JsonValue
 
 from hal.core.capabilities import Support, Target
+from hal.core.terminal import printable
 from hal.core.types import Model
 
 
@@ -51,7 +52,7 @@ class CheckReport(Model):
         for details, names in alike.items():
             lines += _section(", ".join(dict.fromkeys(names)), details)
         lines += _section("Not covered", self.not_covered) + _section("Notes", self.notes)
-        return "\n".join([*lines, "", self._verdict()])
+        return printable("\n".join([*lines, "", self._verdict()]))
 
     def _table(self) -> list[str]:
         rows: list[tuple[str, ...]] = [("op", "layers", "kernel", "tier", "graph", "evidence")]

@@ -4,68 +4,97 @@ from __future__ import annotations
 
 import math
 
-from hal.core.errors import InvalidInput
-from hal.models._config import Config
-from hal.models._files import brief
-from hal.ops.qkv.rope import LinearScaling, Llama3Scaling, RopeSpec, YarnScaling
+from hal import InvalidInput, LinearScaling, Llama3Scaling, RopeSpec, YarnScaling
+from hal.models._config import Config, RopeParameters
+from hal.models._family import SLIDING
+from hal.models._json import brief
 
 _UNSCALED = ("default", "mrope")
 _SCALED = ("linear", "yarn", "llama3")
 
 
-def rope_gaps(config: Config) -> list[str]:
-    """What of the config's RoPE no spec can express."""
-    gaps = []
-    if _kind(config) not in (*_UNSCALED, *_SCALED):
-        gaps.append(f"RoPE scaling of type {brief(_kind(config))}")
-    if _rotary_share(config) != 1 and "partial_rotary_factor" not in config.family.defaults:
+def layer_rope(config: Config, layer: int, layer_type: str) -> RopeParameters | None:
+    """One layer's parameters, or None if it does not rotate."""
+    style, thetas = config.family.rope_layers, config.layer_rope_theta
+    if config.position_embedding_type != "rope":
+        return None
+    if style == "sliding" and config.sliding_window is None:
+        raise InvalidInput(f"the config's sliding_window is null; in {config.model_type}, only sliding layers rotate")
+    if style == "sliding" and layer_type != SLIDING:
+        return None
+    if style == "by_type":
+        if layer_type not in config.rope_by_type:
+            raise InvalidInput(f"the config's rope_parameters have no entry for its layers of type {brief(layer_type)}")
+        return config.rope_by_type[layer_type]
+    if thetas is None:
+        return config.rope_parameters
+    if len(thetas) < config.num_hidden_layers:
+        raise InvalidInput(f"the config's layer_rope_theta has {len(thetas)} entries; expected one for each layer")
+    return config.rope_parameters.model_copy(update={"rope_theta": thetas[layer]}) if thetas[layer] else None
+
+
+def rope_gaps(config: Config, given: RopeParameters, head_dim: int) -> list[str]:
+    """What of a layer's RoPE no spec can express."""
+    family, gaps = config.family, []
+    if _kind(given) not in (*_UNSCALED, *_SCALED):
+        gaps.append(f"RoPE scaling of type {brief(_kind(given))}")
+    rotary_dim = _rotary_dim(config, given, head_dim)
+    if rotary_dim != head_dim and "partial_rotary_factor" not in family.defaults:
         gaps.append(f"partial_rotary_factor, which {config.model_type} does not define")
-    if config.rope_parameters.mrope_section and not config.family.mrope_section:
+    if rotary_dim % 2 and _kind(given) == "yarn":
+        gaps.append(f"YaRN on an odd rotary size, {rotary_dim}")
+    if given.mrope_section and not family.mrope_section:
         gaps.append(f"mrope_section, which {config.model_type} does not define")
-    if config.family.mrope_section and not config.rope_parameters.mrope_interleaved:
-        gaps.append(f"mrope_interleaved turned off, which {config.model_type} does not define")
+    if family.mrope_section and given.mrope_interleaved not in (None, family.mrope_interleaved):
+        gaps.append(f"mrope_interleaved as {given.mrope_interleaved}, which {config.model_type} does not define")
     return gaps
 
 
 def longest_context(config: Config) -> int:
     """Users turn YaRN on by adding its fields alone, and leave max_position_embeddings as it was."""
-    given = config.rope_parameters
-    original = config.original_max_position_embeddings or given.original_max_position_embeddings
-    stretched = int(given.factor * original) if _kind(config) == "yarn" and given.factor and original else 0
-    return min(max(config.max_position_embeddings, stretched), 2**31 - 1)
+    longest = config.max_position_embeddings
+    for given in (config.rope_parameters, *config.rope_by_type.values()):
+        original = config.original_max_position_embeddings or given.original_max_position_embeddings
+        if _kind(given) == "yarn" and given.factor and original:
+            longest = max(longest, int(given.factor * original))
+    return min(longest, 2**31 - 1)
 
 
-def rope_spec(config: Config, head_dim: int, max_position: int) -> RopeSpec | None:
-    if config.position_embedding_type != "rope":
-        return None
-    given = config.rope_parameters
-    rotary_dim = int(head_dim * _rotary_share(config))
-    sections = None
-    if default_sections := config.family.mrope_section:
+def rope_spec(config: Config, given: RopeParameters, head_dim: int, max_position: int) -> RopeSpec:
+    family, theta = config.family, given.rope_theta or config.rope_theta
+    rotary_dim = _rotary_dim(config, given, head_dim)
+    if rotary_dim % 2 and rotary_dim < head_dim:
+        # transformers turns one more element, at the frequencies of the odd size. This theta gives the same ones.
+        theta *= theta ** (1 / rotary_dim)
+        rotary_dim += 1
+    sections = family.mrope_section and (given.mrope_section or family.mrope_section)
+    if sections and family.mrope_interleaved:
         # The model reads only the last two sections; the first axis gets every pair that they leave.
-        pairs, wanted = rotary_dim // 2, given.mrope_section or default_sections
-        height, width = (len(range(axis, min(3 * wanted[axis], pairs), 3)) for axis in (1, 2))
+        pairs = rotary_dim // 2
+        height, width = (len(range(axis, min(3 * sections[axis], pairs), 3)) for axis in (1, 2))
         sections = (pairs - height - width, height, width)
     return RopeSpec(
-        theta=given.rope_theta or config.rope_theta,
+        theta=theta,
         rotary_dim=None if rotary_dim == head_dim else rotary_dim,
-        scaling=_scaling(config),
+        pairing=family.rope_pairing,
+        scaling=_scaling(config, given),
         sections=sections,
-        interleaved_sections=sections is not None,
+        interleaved_sections=sections is not None and family.mrope_interleaved,
         max_position=max_position,
     )
 
 
-def _kind(config: Config) -> str:
-    return config.rope_parameters.rope_type or config.rope_parameters.type or "default"
+def _kind(given: RopeParameters) -> str:
+    return given.rope_type or given.type or "default"
 
 
-def _rotary_share(config: Config) -> float:
-    return config.rope_parameters.partial_rotary_factor or config.partial_rotary_factor or 1.0
+def _rotary_dim(config: Config, given: RopeParameters, head_dim: int) -> int:
+    share = given.partial_rotary_factor or config.partial_rotary_factor
+    return int(head_dim * share) if share else config.rotary_dim or head_dim
 
 
-def _scaling(config: Config) -> LinearScaling | YarnScaling | Llama3Scaling | None:
-    given, kind = config.rope_parameters, _kind(config)
+def _scaling(config: Config, given: RopeParameters) -> LinearScaling | YarnScaling | Llama3Scaling | None:
+    kind = _kind(given)
     if kind not in _SCALED:
         return None
     original = (

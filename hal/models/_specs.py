@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
 from pydantic import ValidationError
 
-from hal.core.errors import InvalidInput, Unsupported
+from hal import InvalidInput, QuantSpec
 from hal.core.types import Count, DType, Model
-from hal.formats.quant import QuantSpec
-from hal.models._config import Config, model_type_of, parse_config
-from hal.models._families import FAMILIES
-from hal.models._files import brief, explain, read_config
-from hal.models._layers import LayerBuilder, Specs, feed_forward_kinds, mixer_kinds
+from hal.models._config import Config
+from hal.models._json import explain
+from hal.models._layer_plan import LayerPlan, SchemeOf, plan_layers
+from hal.models._layers import LayerBuilder, Specs
+from hal.models._parse import ModelSource, load_config
 from hal.models._rope import longest_context
 from hal.models._shard import Shard
 from hal.models._stored_quant import NotCovered, stored_schemes
-
-ModelSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,57 +92,24 @@ def parse_options(**options: Any) -> Options:
         raise InvalidInput(explain(error)) from None
 
 
-class UnknownFamily(Unsupported):
-    def __init__(self, family: str) -> None:
-        super().__init__(f"the architecture {brief(family)} is not one that hal knows: {', '.join(FAMILIES)}")
-        self.family = family
-
-
-def load_config(model: ModelSource) -> Config:
-    if not isinstance(model, str | os.PathLike | Mapping):
-        raise InvalidInput(f"model is {type(model).__name__}; expected a name, a path or a config's dict")
-    raw = model if isinstance(model, Mapping) else read_config(model)
-    if (family := model_type_of(raw)) not in FAMILIES:
-        raise UnknownFamily(family)
-    return parse_config(raw)
-
-
 def derive(config: Config, options: Options) -> ModelSpecs:
     max_position = min(longest_context(config), options.max_position or 2**31)
     common = {"max_tokens": options.max_tokens, "capture": options.capture}
     dtype = options.dtype or _stored_dtype(config)
     builder = LayerBuilder(config, dtype, options.state_dtype, options.shard, options.block_size, max_position, common)
-    builder.gaps += [f"a variant of {config.model_type} in which {setting}" for setting in config.unknown_settings]
-    if foreign := config.foreign_architecture:
-        builder.gaps.append(f"the architecture {brief(foreign)}; the ops are checked as for {config.model_type}")
-    stored: Callable[[str], str | None] | None = None
+    builder.gaps += config.gaps
+    stored: SchemeOf | None = None
     if config.quantization_config:
         try:
             stored = stored_schemes(config.quantization_config)
         except NotCovered as gap:
             builder.gaps.append(f"{gap}; the ops are checked as for a dequantised copy")
 
-    def quant_of(prefix: str, *modules: str) -> QuantSpec | None:
-        if stored is None or (options.quant and prefix):
-            return options.quant if prefix else None
-        schemes: set[Any] = {stored(prefix + module) for module in modules}
-        # One op holds them all, so it runs as the least quantised of them.
-        return None if None in schemes else QuantSpec(scheme="w8a16" if "w8a16" in schemes else "w8a8")
-
-    stem = "model.language_model" if config.has_vision_tower else "model"
-    layers, made = [], dict[tuple[Any, ...], Specs]()
-    asked: dict[tuple[str, str], list[tuple[str, ...]]] = {}  # by kind of layer, the modules of each op
+    plans = plan_layers(config, options.quant, stored)
+    head_scheme: Any = stored("lm_head") if stored and not config.tie_word_embeddings else None
     try:
-        for index, kinds in enumerate(zip(mixer_kinds(config), feed_forward_kinds(config), strict=True)):
-            in_layer = partial(quant_of, f"{stem}.layers.{index}.")
-            if kinds not in asked:
-                builder.layer(*kinds, lambda *modules: asked.setdefault(kinds, []).append(modules))  # noqa: B023
-            key = (*kinds, *(in_layer(*modules) for modules in asked.get(kinds, ())))
-            if key not in made:
-                made[key] = builder.layer(*kinds, in_layer)
-            layers.append(dict(made[key]))
-        head_quant = None if config.tie_word_embeddings else quant_of("", "lm_head")
-        head = builder.linear(config.hidden_size, config.vocab_size, head_quant)
+        made: dict[LayerPlan, Specs] = {plan: builder.layer(plan) for plan in dict.fromkeys(plans)}
+        head = builder.linear(config.hidden_size, config.vocab_size, head_scheme)
     except ValidationError as error:
         raise InvalidInput(f"the config describes an impossible {error.title}: {explain(error)}") from None
     if options.shard.ep_size > 1 and not config.num_experts:
@@ -158,9 +121,9 @@ def derive(config: Config, options: Options) -> ModelSpecs:
         hidden_size=config.hidden_size,
         max_position=max_position,
         tied_embeddings=config.tie_word_embeddings,
-        embedding_scale=config.embedding_multiplier,
+        embedding_scale=config.hidden_size**0.5 if config.mup_enabled else config.embedding_multiplier,
         logit_scale=1 / config.logits_scaling,
-        layers=tuple(layers),
+        layers=tuple(dict(made[plan]) for plan in plans),
         final={"final_norm": builder.norm(), "head": head},
         not_covered=tuple(dict.fromkeys(builder.gaps)),
         notes=_notes(config, options),
@@ -185,4 +148,4 @@ def _notes(config: Config, options: Options) -> tuple[str, ...]:
             config.auto_map
         ),
     }
-    return tuple(note for note, applies in notes.items() if applies)
+    return (*(note for note, applies in notes.items() if applies), *config.notes)

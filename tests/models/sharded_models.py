@@ -7,16 +7,17 @@ import torch
 import torch.distributed as dist
 
 import hal
-from moe_lm import Ranks, generate, load
-from moe_lm.testing import assert_close, stepped_logits
+from hal.models import Ranks, generate, load
+from hal.models.testing import assert_close, stepped_logits
 
 IDS = torch.arange(20) * 37 % 96
 # Under all-to-all on four ranks, one has no request, and one needs several steps for its prompt.
 PROMPTS = [IDS.tolist(), [5], [7, 9]]
 
 
-def answers(model, graph):
-    return sorted(generate(model, PROMPTS, 3, graph=graph), key=lambda token: token.request)
+def answers(model, graph, temperature=0.0):
+    tokens = generate(model, PROMPTS, 3, graph=graph, temperature=temperature)
+    return sorted(tokens, key=lambda token: token.request)
 
 
 backend = hal.get_backend("cpu")
@@ -34,6 +35,7 @@ for folder in sys.argv[1:]:
         assert held == whole.expert_bytes
         assert_close(stepped_logits(model, [IDS], [18])[0], expected, torch.float32)
         assert answers(model, graph=False) == answers(model, graph=True) == answers(whole, graph=False)
+    assert answers(model, graph=False, temperature=1.0) == answers(whole, graph=False, temperature=1.0)
     int8 = load(folder, backend, ranks=grids[-1], quant="w8a8", calibration=range(96))
     assert_close(stepped_logits(int8, [IDS], [18])[0], expected, torch.float32, "w8a8")
 dist.destroy_process_group()

@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hal
-import hal.cli
 from hal.models import CheckReport, Shard, check, model_specs, read_capabilities, read_config
 from hal.models._families import FAMILIES
 from hal.vendor import AttentionKernel, ExpertsKernel, Limit, Plugin, Target, one_of
@@ -40,17 +39,6 @@ def compressed(weights=INT8, inputs=None, **others):
     group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
     layout = {"quant_method": "compressed-tensors", "format": "int-quantized", "config_groups": {"group_0": group}}
     return QWEN | {"quantization_config": layout | others}
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["hal", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            hal.cli.main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture
@@ -146,6 +134,14 @@ def test_impossible_options_are_named(options, message):
         (compressed(ignore=["re:("]), "patterns"),
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         (QWEN | {"architectures": ["LLaDAMoEModel"]}, "the architecture 'LLaDAMoEModel'"),
+        (QWEN | {"architectures": ["Qwen3MoeForSequenceClassification"]}, "Qwen3MoeForSequenceClassification"),
+        ({"model_type": "new", "quantization_config": {"quant_method": "fp8"}}, "weights quantised as 'fp8'"),
+        ({"model_type": "new", "text_config": {"quantization_config": {"quant_method": "awq"}}}, "'awq'"),
+        ({"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]}, "latent attention"),
+        ({"model_type": "new", "architectures": ["MixtralForCausalLM"], "hidden_size": "big"}, "'new' is not one"),
+        ({"model_type": "new", "text_config": QWEN}, "'new' around the text model"),
+        ({"model_type": "ernie4_5_moe", "use_bias": True}, "use_bias"),
+        ({"model_type": "glm4_moe", "rope_scaling": {"type": "yarn", "factor": 2.0}}, "odd rotary size, 21"),
         (QWEN | {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
         (QWEN | {"torch_dtype": "float8_e4m3fn"}, "float8_e4m3fn"),
         (QWEN | {"quantize": "w8a8_dynamic"}, "w8a8_dynamic"),
@@ -179,8 +175,50 @@ def test_the_classes_that_transformers_has_for_a_family_are_its_own(family):
     tables.append(auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
     names = [table[family] for table in tables if family in table]
     assert names
-    specs = model_specs({"model_type": family, "architectures": names, "num_experts_per_tok": 6, "head_dim": 128})
+    needed = {"num_experts_per_tok": 6, "n_routed_experts": 64, "head_dim": 128}
+    specs = model_specs({"model_type": family, "architectures": names, **needed})
     assert "the architecture" not in " ".join(specs.not_covered)
+
+
+def test_a_new_model_type_is_read_as_the_family_that_its_architectures_name():
+    config = QWEN | {"model_type": "new", "architectures": ["Qwen3MoeForCausalLM"]}
+    report = check(config, ACME)
+    assert report and report.family == "qwen3_moe" and "'new' is read as qwen3_moe" in report.notes[0]
+
+
+def rope_and_notes(config):
+    specs = model_specs(config)
+    return specs.layers[-1]["qkv"].rope, " ".join(specs.notes)
+
+
+def test_adding_rope_scaling_keeps_what_only_rope_parameters_say():
+    yarn = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}}
+    parameters = {"rope_theta": 1e6, "partial_rotary_factor": 0.5, "mrope_section": [24, 20, 20]}
+    config = {"model_type": "qwen3_5_moe_text", "rope_parameters": parameters}
+    rope, notes = rope_and_notes(config | yarn)
+    assert rope.model_copy(update={"scaling": None}) == rope_and_notes(config)[0]
+    assert (rope.theta, rope.scaling.factor) == (1e6, 4) and "keeps rope_theta" in notes
+    assert rope_and_notes(config | yarn | {"rope_theta": 500.0})[0].theta == 500  # as transformers reads it
+
+
+def test_only_the_level_that_transformers_reads_counts_and_the_other_is_named():
+    rope, notes = rope_and_notes(QWEN | {"rope_theta": 500.0, "text_config": {"rope_theta": 9.0}})
+    assert rope.theta == 500 and "text_config is ignored" in notes
+    nested = {"model_type": "qwen3_vl_moe", "text_config": {"rope_theta": 9.0, "head_dim": 128}}
+    rope, notes = rope_and_notes(nested | {"rope_scaling": {"type": "linear", "factor": 2.0}})
+    assert (rope.theta, rope.scaling) == (9, None) and "the outer rope_scaling is ignored" in notes
+
+
+def test_text_from_a_file_cannot_steer_the_terminal(run, config, tmp_path):
+    red = "x\x1b[31m"
+    document = ACME.model_dump(mode="json")
+    document["target"]["chip"] = red
+    (saved := tmp_path / "acme.json").write_text(json.dumps(document))
+    shown = [run("check", config, "--capabilities", saved)]
+    for change in ({"model_type": red}, {"torch_dtype": red}):
+        config.write_text(json.dumps(QWEN | change))
+        shown.append(run("check", config, "--backend", "reference"))
+    assert all("\x1b" not in out + err and "x\\x1b[31m" in out + err for _, out, err in shown)
 
 
 def test_a_norm_across_heads_cannot_be_divided():
@@ -287,6 +325,7 @@ BROKEN = {
     "num_experts_per_tok is 200": {"num_experts_per_tok": 200},
     "num_key_value_heads, 5": {"num_key_value_heads": 5},
     "num_experts is 8 and num_local_experts is 9": {"num_experts": 8, "num_local_experts": 9},
+    "gives RoPE for 'full_attention'": {"rope_parameters": {"full_attention": {"rope_theta": 5.0}}},
     "rotary_dim is 7": {"head_dim": 7},
     "dtype is float64": {"torch_dtype": "float64"},
 }

@@ -1,4 +1,4 @@
-"""The examples as users run them: as commands, under torchrun, and on real Granite."""
+"""The runner as users start it: in a process of its own, under torchrun, and on real Granite."""
 
 import os
 import re
@@ -14,10 +14,8 @@ import hal
 pytest.importorskip("transformers")
 import transformers
 
-from moe_lm import load
-from moe_lm.checkpoint import find_folder
-from moe_lm.testing import random_checkpoint, row_errors, stepped_logits
-from moe_lm.text import encode, load_tokenizer
+from hal.models import encode_prompt, find_folder, load, load_tokenizer
+from hal.models.testing import SIZES, random_checkpoint, row_errors, stepped_logits
 
 pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -28,7 +26,7 @@ def run(*arguments, ranks=1):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, "--rdzv-backend", "c10d"]
     torchrun += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     command = [sys.executable, *map(str, [*(torchrun if ranks > 1 else ()), *arguments])]
-    environment = os.environ | {"PYTHONPATH": str(EXAMPLES), "GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
 
 
@@ -58,10 +56,10 @@ def test_generate_refuses_one_request_and_finishes_the_others(tmp_path):
     assert done.returncode == 2 and "Loading on cpu" in done.stderr and "tokens/s" in done.stderr
 
 
-def test_generate_under_torchrun_prints_each_answer_once(tmp_path):
+def test_hal_run_under_torchrun_prints_each_answer_once(tmp_path):
     stock = random_checkpoint("granitemoe", tmp_path)
     requests = ["--tokens", "5,8", "--tokens", "21", "--max-new-tokens", 4]
-    done = run(GENERATE, tmp_path, *requests, "--backend", "cpu", "--exchange", "all-to-all", ranks=2)
+    done = run("-m", "hal", "run", tmp_path, *requests, "--backend", "cpu", "--exchange", "all-to-all", ranks=2)
     assert done.returncode == 0, done.stderr
     assert done.stdout == f"> 5,8\n{greedy(stock, [5, 8], 4)}\n\n> 21\n{greedy(stock, [21], 4)}\n\n"
 
@@ -75,10 +73,18 @@ def test_four_ranks_match_one_in_every_grid_and_exchange(tmp_path):
     assert done.returncode == 0, done.stderr[-6000:]
 
 
+@pytest.mark.extended
+def test_every_family_matches_one_rank_wherever_hal_check_allows_the_grid(tmp_path):
+    for family in SIZES:
+        random_checkpoint(family, tmp_path / family)
+    done = run(Path(__file__).with_name("sharded_families.py"), *tmp_path.iterdir(), ranks=2)
+    assert done.returncode == 0, done.stderr[-6000:]
+
+
 @torch.no_grad()
 def test_real_granite_is_as_close_to_float32_as_stock_bfloat16_is(granite):
     text = "The rays of light which differ in colour differ also in their degrees of refrangibility, as Newton showed."
-    ids = torch.tensor(encode(load_tokenizer(granite), text, chat=False))
+    ids = torch.tensor(encode_prompt(load_tokenizer(granite), text, chat=False))
     (ours,) = stepped_logits(load(granite, hal.get_backend("cpu")), [ids], [len(ids) - 8])
     stock = transformers.AutoModelForCausalLM.from_pretrained(granite, dtype=torch.bfloat16)
     theirs = stock(ids[None]).logits[0]

@@ -11,8 +11,8 @@ from compressed_tensors.quantization import QuantizationConfig, apply_quantizati
 from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import save_file
 
-from moe_lm import load
-from moe_lm.testing import assert_close, random_checkpoint, stepped_logits
+from hal.models import load
+from hal.models.testing import assert_close, random_checkpoint, stepped_logits
 
 IDS = torch.arange(30) * 37 % 96
 INT8 = {"num_bits": 8, "type": "int", "symmetric": True}

@@ -7,19 +7,23 @@ import torch
 
 import hal
 from hal.models import model_specs
-from hal.models._families import FAMILIES, MULTIMODAL
+from hal.models._families import FAMILIES
 
 transformers = pytest.importorskip("transformers")
 
 # transformers turns these into other fields as it reads them.
 DERIVED = {"head_dim", "num_key_value_heads", "layer_types", "mlp_layer_types", "mlp_only_layers", "sliding_window"}
+DERIVED |= {"layer_rope_theta", "moe_layer_end_index"}
 TAKEN_AS_ARGUMENTS = {
     "rope_theta",
     "rope_parameters",
     "partial_rotary_factor",
     "full_attention_interval",
     "num_hash_layers",
+    "rotary_dim",
+    "first_k_dense_replace",
 }
+MULTIMODAL = [name for name, family in FAMILIES.items() if family.has_vision_tower]
 SMALL = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": 0}
 SMALL |= {"num_key_value_heads": 2, "intermediate_size": 24, "num_experts_per_tok": 2, "max_position_embeddings": 64}
 QWEN = {"num_experts": 6, "moe_intermediate_size": 12}
@@ -68,9 +72,14 @@ def test_defaults_are_those_of_the_config_class(family):
 
 @pytest.mark.parametrize("family", [*FAMILIES, *(f"{family}_text" for family in MULTIMODAL)])
 def test_a_bare_config_gives_the_specs_of_one_that_transformers_wrote_out(family):
-    # These two families' defaults alone make no model.
-    given = {"deepseek_v2": {"num_experts_per_tok": 6}, "glm4_moe": {"head_dim": 128}}.get(family, {})
-    written = transformers.AutoConfig.for_model(family, **given).to_dict()
+    # These families' defaults alone make no model.
+    given = {
+        "deepseek_v2": {"num_experts_per_tok": 6},
+        "dots1": {"num_experts_per_tok": 6, "n_routed_experts": 64},
+        "glm4v_moe": {"text_config": {"head_dim": 128}},
+        "glm4v_moe_text": {"head_dim": 128},
+    }.get(family, {})
+    written = transformers.AutoConfig.for_model(family, **copy.deepcopy(given)).to_dict()
     bare, full = model_specs({"model_type": family, **given}), model_specs(written)
     assert vars(bare) | {"notes": ()} == vars(full) | {"notes": ()}
 

@@ -46,7 +46,7 @@ def test_qwen3_30b_is_native_wherever_the_sdk_is_known(emulated, chip):
 @pytest.mark.parametrize("chip", PORTABLE)
 def test_small_models_match_transformers(emulated, chip, family, graph):
     pytest.importorskip("transformers")
-    from moe_lm.testing import assert_matches_transformers
+    from hal.models.testing import assert_matches_transformers
 
     sizes = {"head_dim": 64}
     if family == "qwen3_5_moe":

@@ -14,7 +14,7 @@ import torch
 )
 def test_small_models_match_transformers(backend, family, dtype, quant, graph):
     pytest.importorskip("transformers")
-    from moe_lm.testing import assert_matches_transformers
+    from hal.models.testing import assert_matches_transformers
 
     supports = assert_matches_transformers(backend, family, dtype=dtype, quant=quant, graph=graph, steps=3)
     assert all(support.native for support in supports)

@@ -1,17 +1,20 @@
-"""Greedy generation for several prompts at once, over a paged cache."""
+"""Generation for several prompts at once, over a paged cache."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, chain
+from numbers import Integral
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import hal
-from moe_lm.models import Decoder
+from hal.models._runner.decoder import Decoder
+from hal.models._runner.sampling import Sampler
 
 
 class Token(NamedTuple):
@@ -42,19 +45,28 @@ def generate(
     *,
     stop: Collection[int] = (),
     graph: bool = False,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    seed: int = 0,
 ) -> Iterator[Token | Refused]:
     """Each request's tokens as they are made, on every rank. A bad request is refused, and the others finish.
 
+    A `temperature` of 0 is greedy. Above it, tokens are drawn from the likeliest ones that make up `top_p`.
     `graph` needs a model loaded with capture=True. The call allocates the cache and captures; iterating runs the steps.
     """
-    if max_new_tokens < 1:
-        raise hal.InvalidInput(f"max_new_tokens is {max_new_tokens}; expected at least 1")
+    if not isinstance(max_new_tokens, Integral) or max_new_tokens < 1:
+        raise hal.InvalidInput(f"max_new_tokens is {max_new_tokens!r}; expected a count of at least 1")
+    if graph and not model.specs.final["head"].capture:
+        raise hal.InvalidInput("graph is True; expected a model that was loaded with capture=True")
+    sampler = Sampler(temperature, top_p, seed)
     accepted, refused = [], []
     for request, prompt in enumerate(prompts):
+        if isinstance(prompt, Tensor | np.ndarray):
+            prompt = prompt.tolist()
         if reason := _objection(model, prompt, max_new_tokens):
             refused.append(Refused(request, reason))
         else:
-            accepted.append((request, list(prompt)))
+            accepted.append((request, [int(token) for token in prompt]))
     if not accepted:
         return iter(refused)
 
@@ -69,12 +81,13 @@ def generate(
 
     longest = max(len(prompt) for _, prompt in accepted) + max_new_tokens
     step = _from_graphs(model, forward, len(accepted), longest) if graph else forward
-    return chain(refused, _tokens(model, step, running, free, len(accepted), stop))
+    return chain(refused, _tokens(model, step, sampler, running, free, len(accepted), stop))
 
 
 def _tokens(
     model: Decoder,
     step: Callable[..., Tensor],
+    sampler: Sampler,
     running: list[_Sequence],
     free: list[int],
     unfinished: int,
@@ -83,7 +96,7 @@ def _tokens(
     # A rank whose own requests are done keeps stepping: the others' tokens still need its experts.
     while unfinished:
         made = []
-        for sequence, token in _advance(model, step, running, free):
+        for sequence, token in _advance(model, step, sampler, running, free):
             sequence.tokens.append(token)
             made.append(Token(sequence.request, token, token in stop or len(sequence.tokens) == sequence.limit))
             if made[-1].last:
@@ -102,14 +115,14 @@ def _objection(model: Decoder, prompt: Any, max_new_tokens: int) -> str | None:
     if len(prompt) + max_new_tokens > context:
         return f"too long: {len(prompt)} prompt tokens and {max_new_tokens} new ones exceed the context of {context}"
     for token in prompt:
-        if type(token) is not int or not 0 <= token < vocabulary:
+        if not isinstance(token, Integral) or isinstance(token, bool) or not 0 <= int(token) < vocabulary:
             return f"the prompt holds {token!r}; expected token ids from 0 to {vocabulary - 1}"
     return None
 
 
 @torch.inference_mode()
 def _advance(
-    model: Decoder, step: Callable[..., Tensor], running: list[_Sequence], free: list[int]
+    model: Decoder, step: Callable[..., Tensor], sampler: Sampler, running: list[_Sequence], free: list[int]
 ) -> list[tuple[_Sequence, int]]:
     """Run up to `max_tokens` uncached tokens, and choose the next token of each sequence that is then up to date."""
     chosen, counts, tokens = [], [], list[int]()
@@ -136,7 +149,9 @@ def _advance(
     ready = [(s, end - 1) for s, end in zip(chosen, accumulate(counts), strict=True) if s.cached == len(s.tokens)]
     if len(ready) < len(tokens):
         hidden = hidden[[row for _, row in ready]]
-    return list(zip((sequence for sequence, _ in ready), model.logits(hidden).argmax(1).tolist(), strict=True))
+    sequences = [sequence for sequence, _ in ready]
+    next_tokens = sampler.choose(model.logits(hidden), [(s.request, s.cached) for s in sequences])
+    return list(zip(sequences, next_tokens, strict=True))
 
 
 def _from_graphs(model: Decoder, forward: Callable[..., Tensor], sequences: int, longest: int) -> hal.GraphRunner:

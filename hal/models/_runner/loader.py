@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,16 +10,20 @@ import torch
 from torch import Tensor
 
 import hal
-from moe_lm.checkpoint import Checkpoint, Matrix
-from moe_lm.parallel import Ranks
+from hal.models._family import Family
+from hal.models._runner.checkpoint import Checkpoint
+from hal.models._runner.matrix import Matrix
+from hal.models._runner.ranks import Ranks
 
 Rows = Sequence[Matrix]  # blocks of rows that make one matrix
+Specs = Mapping[str, Any]  # a layer's, by role
 
 
 @dataclass
 class Loader:
     backend: hal.Backend
     checkpoint: Checkpoint
+    family: Family
     ranks: Ranks
     dtype: torch.dtype
     quantize: bool
@@ -32,7 +36,7 @@ class Loader:
         return tensor.to(self.backend.device, dtype, copy=True)
 
     def vector(self, name: str, *shape: int) -> Tensor:
-        return self.copy(self.checkpoint.tensor(name, shape))
+        return self.copy(self.checkpoint.floats(name, *shape))
 
     def norm(self, module: str, spec: hal.NormSpec) -> hal.Norm:
         return self.backend.build(spec, weight=self.vector(f"{module}.weight", spec.size))
@@ -46,8 +50,16 @@ class Loader:
             tensors = hal.quantize(spec, tensors, calibration=self.inputs.pop(name, None))
         return self._built(name, spec, tensors)
 
-    def experts(self, name: str, spec: hal.ExpertsSpec, w13: Sequence[Rows], w2: Sequence[Rows]) -> Any:
-        spec, tensors = self._experts(spec, w13, w2, self.inputs.pop(name, None))
+    def output(self, module: str, spec: hal.LinearSpec, whole: hal.LinearSpec, own: range) -> Any:
+        """A mixer's last projection, of which this rank holds the columns `own`."""
+        weight = self.checkpoint.matrix(module, whole.out_features, whole.in_features).columns(own)
+        bias = self.vector(f"{module}.bias", whole.out_features) if whole.has_bias else None
+        return self.projection(module, spec, [weight], bias=bias if spec.has_bias else None)
+
+    def experts(
+        self, name: str, spec: hal.ExpertsSpec, w13: Sequence[Rows], w2: Sequence[Rows], **biases: Tensor
+    ) -> Any:
+        spec, tensors = self._experts(spec, w13, w2, biases, self.inputs.pop(name, None))
         return self._built(name, spec, tensors)
 
     def moe(
@@ -58,16 +70,18 @@ class Loader:
         shared: tuple[Rows, Rows] | None,
         **tensors: Tensor,
     ) -> Any:
-        x, routing, expert_map = self.inputs.pop(name, None), None, None
+        x, routing = self.inputs.pop(name, None), None
+        others: dict[str, Tensor] = {key: tensors[key] for key in ("b13", "b2") if key in tensors}
         if x is not None:
-            routing = self.backend.build(spec.router)(x.float() @ tensors["router_weight"].float().T)
+            router = self.backend.build(spec.router, selection_bias=tensors.get("selection_bias"))
+            routing = router(x.float() @ tensors["router_weight"].float().T + tensors.get("logit_bias", 0))
         if spec.ep_size > 1:
             own = self.ranks.shard.experts(spec.experts.num_experts)
             places = [own.index(expert) if expert in own else -1 for expert in range(spec.experts.num_experts)]
-            expert_map = torch.tensor(places, device=self.backend.device)
-        experts, matrices = self._experts(spec.experts, *routed, x, routing, expert_map)
+            others["expert_map"] = torch.tensor(places, device=self.backend.device)
+        experts, matrices = self._experts(spec.experts, *routed, others, x, routing)
         if spec.shared and shared:
-            one, found = self._experts(spec.parts()["shared"], [shared[0]], [shared[1]], x)
+            one, found = self._experts(spec.parts()["shared"], [shared[0]], [shared[1]], {}, x)
             matrices |= {f"shared_{key}": value[0] for key, value in found.items()}
             spec = spec.replace(shared=spec.shared.model_copy(update={"quant": one.quant}))
         groups = {"tp_group": self.ranks.tp_group, "ep_group": self.ranks.ep_group}
@@ -78,15 +92,13 @@ class Loader:
         spec: Any,
         w13: Sequence[Rows],
         w2: Sequence[Rows],
+        others: dict[str, Tensor],
         calibration: Tensor | None,
         routing: tuple[Tensor, Tensor] | None = None,
-        expert_map: Tensor | None = None,
     ) -> tuple[hal.ExpertsSpec, dict[str, Tensor]]:
         spec = spec.replace(quant=self._quant(spec.quant, [*w13, *w2]))
         stored = spec.quant if _all_int8([*w13, *w2]) else None
-        tensors = self._stack("w13", w13, stored) | self._stack("w2", w2, stored)
-        if expert_map is not None:
-            tensors["expert_map"] = expert_map
+        tensors = self._stack("w13", w13, stored) | self._stack("w2", w2, stored) | others
         if spec.quant and not stored:
             tensors = hal.quantize(spec, tensors, calibration=calibration, routing=routing)
         return spec, tensors
@@ -115,6 +127,11 @@ class Loader:
             return op(x, *others, **options)
 
         return keep_input if self.calibrating else op
+
+
+def widened(heads: range, size: int) -> range:
+    """The channels of some heads."""
+    return range(heads.start * size, heads.stop * size)
 
 
 def _all_int8(matrices: Sequence[Rows]) -> bool:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import hal
-from hal.models import Shard
+from hal.models._shard import Shard
 
 Exchange = Literal["replicated", "all_to_all"]
 T = TypeVar("T")

@@ -1,0 +1,84 @@
+"""What an entry in the table of families can say. docs/extending.md shows how to add one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from hal.models._config import Config
+
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+Network = tuple[str, ...]
+"""The modules of a gated MLP: gate, up and down, or the joined gate and up, and down. `{}` is an expert's number."""
+
+
+def network(module: str) -> Network:
+    return tuple(f"{module}.{name}_proj" for name in ("gate", "up", "down"))
+
+
+STACKED_EXPERTS = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
+
+
+@dataclass(frozen=True)
+class Names:
+    """Where a layer's tensors are stored. Each tuple lists what transformers loads, with the published name first."""
+
+    norms: Mapping[str, str] = field(
+        default_factory=lambda: {"input_norm": "input_layernorm", "post_norm": "post_attention_layernorm"}
+    )
+    """By role. A layer has these norms and no others."""
+    query: tuple[str, ...] = ("self_attn.q_proj",)
+    sinks: tuple[str, ...] = ("self_attn.sinks",)
+    delta_input: tuple[str, ...] = ("linear_attn.in_proj_qkv", "linear_attn.in_proj_z")
+    """The published modules that hold the delta net's q, k, v and z."""
+    delta_norm: tuple[str, ...] = ("linear_attn.norm",)
+    router: tuple[str, ...] = ("mlp.gate",)
+    selection_bias: tuple[str, ...] = ("mlp.gate.e_score_correction_bias",)
+    experts: tuple[Network, ...] = (network("mlp.experts.{}"), STACKED_EXPERTS)
+    shared: tuple[Network, ...] = (network("mlp.shared_experts"),)
+    dense: tuple[Network, ...] = (network("mlp"),)
+    stacks: Literal["plain", "transposed", "either", "interleaved"] = "plain"
+    """Stacked experts are [E, out, in], or transposed. Interleaved ones are transposed, and alternate gate and up."""
+
+
+def all_full(config: Config, layer: int) -> str:
+    return FULL
+
+
+@dataclass(frozen=True)
+class Family:
+    defaults: Mapping[str, Any]
+    """By `Config`'s names. A config's other fields are ignored, as the family's code in transformers ignores them."""
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    """`Config` fields that no config can change."""
+    assumes: Mapping[str, list[Any]] = field(default_factory=dict)
+    """Fields that the specs do not follow, with their usual values. Any other value is not covered."""
+    spellings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """By `Config`'s names, what this family's configs call a field."""
+    names: Names = Names()
+    has_vision_tower: bool = False
+
+    mixers: tuple[str, ...] = (FULL,)
+    """The types of layer that the family has."""
+    layer_type: Callable[[Config, int], str] = all_full
+    """A layer's type, where the config lists none."""
+    norm_offset: float = 0.0
+
+    qk_norm: Literal["per_head", "across_heads"] | None = None
+    output_gate: Literal["in_query", "apart"] | None = None
+    output_bias: bool = True
+    """Whether `attention_bias` reaches the output projection too."""
+    sinks: bool = False
+    rope_layers: Literal["all", "sliding", "by_type"] = "all"
+    """Which layers rotate. With "by_type", the config's rope_parameters hold a set for each type of layer."""
+    rope_pairing: Literal["half", "adjacent"] = "half"
+    mrope_section: tuple[int, int, int] | None = None
+    mrope_interleaved: bool = True
+
+    selection_bias: bool = False
+    float32_router: bool = False
+    expert_bias: bool = False
+    """The router and the routed experts have biases."""
+    shared_gate: bool = False

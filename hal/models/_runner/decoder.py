@@ -1,0 +1,118 @@
+"""The decoder of every family. What tells the families apart is in their specs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import hal
+from hal.models._runner.attention import Attention
+from hal.models._runner.deltanet import DeltaNet
+from hal.models._runner.feed_forward import DenseBlock, SparseBlock
+from hal.models._runner.loader import Loader, Specs
+from hal.models._runner.ranks import Ranks
+from hal.models._specs import ModelSpecs
+
+# By the role that marks it in a layer's specs. Each takes this rank's specs, and the whole model's for the shapes.
+Block = Callable[[Loader, str, Specs, Specs], Any]
+_MIXERS: dict[str, Block] = {"attention": Attention, "deltanet": DeltaNet}
+_FEED_FORWARDS: dict[str, Block] = {"moe": SparseBlock, "mlp": DenseBlock}
+
+
+class Layer:
+    def __init__(self, load: Loader, name: str, specs: Specs, whole: Specs) -> None:
+        def norm(role: str) -> hal.Norm | None:
+            return load.norm(f"{name}.{load.family.names.norms[role]}", specs[role]) if role in specs else None
+
+        def block(kinds: dict[str, Block]) -> Any:
+            (role,) = kinds.keys() & specs.keys()
+            return kinds[role](load, name, specs, whole)
+
+        self.input_norm = norm("input_norm")
+        self.mixer = block(_MIXERS)
+        self.mixer_output_norm = norm("mixer_output_norm")
+        self.post_norm = norm("post_norm")
+        self.feed_forward = block(_FEED_FORWARDS)
+        self.feed_forward_output_norm = norm("feed_forward_output_norm")
+        self.ranks = load.ranks
+
+    def __call__(self, x: Tensor, residual: Tensor | None, cache: Any, batch: hal.Batch) -> tuple[Tensor, Tensor]:
+        """Each branch's output is added to the residual by the norm that follows it."""
+        x, residual = _add_and_norm(self.input_norm, x, residual)
+        x = self.ranks.sum(self.mixer(x, cache, batch))
+        if self.mixer_output_norm is not None:
+            x = self.mixer_output_norm(x)
+        x, residual = _add_and_norm(self.post_norm, x, residual)
+        x = self.feed_forward(x)
+        if self.feed_forward_output_norm is not None:
+            x = self.feed_forward_output_norm(x)
+        return x, residual
+
+
+def _add_and_norm(norm: hal.Norm | None, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The next branch's input, and the new residual."""
+    if norm is not None:
+        return (norm(x), x) if residual is None else norm(x, residual=residual)
+    total = x if residual is None else x + residual
+    return total, total
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Decoder:
+    """A text model on one rank. `load` makes it."""
+
+    backend: hal.Backend
+    ranks: Ranks
+    specs: ModelSpecs
+    embeddings: Tensor
+    layers: list[Layer]
+    norm: hal.Norm
+    head: hal.Linear
+
+    @property
+    def max_tokens(self) -> int:
+        """The most tokens in one step."""
+        return self.specs.final["head"].max_tokens
+
+    @cached_property
+    def block_size(self) -> int:
+        sizes = (layer["attention"].block_size for layer in self.specs.layers if "attention" in layer)
+        return next(sizes, None) or self.backend.capabilities.target.block_size
+
+    @property
+    def expert_bytes(self) -> int:
+        """The size of the routed experts' matrices on this rank."""
+        blocks = [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, SparseBlock)]
+        matrices = [block.moe.spec.tensors()[name] for block in blocks for name in ("w13", "w2")]
+        return sum(math.prod(matrix.shape) * matrix.dtype.itemsize for matrix in matrices)
+
+    def new_cache(self, num_blocks: int, num_slots: int) -> list[Any]:
+        """For each layer, `num_blocks` blocks of keys and values, or the delta-net states of `num_slots` sequences."""
+        return [layer.mixer.new_cache(num_blocks, num_slots) for layer in self.layers]
+
+    def embed(self, inputs: Tensor) -> Tensor:
+        x = inputs if inputs.is_floating_point() else torch.embedding(self.embeddings, inputs)
+        return x if self.specs.embedding_scale == 1 else x * self.specs.embedding_scale
+
+    def __call__(self, inputs: Tensor, cache: list[Any], batch: hal.Batch) -> Tensor:
+        """Token ids [T] or embeddings [T, hidden], to the final hidden states [T, hidden]."""
+        x, residual = self.embed(inputs), None
+        for layer, own_cache in zip(self.layers, cache, strict=True):
+            x, residual = layer(x, residual, own_cache, batch)
+        return _add_and_norm(self.norm, x, residual)[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[T, hidden] to float32 [T, vocabulary]."""
+        logits = self.head(hidden).float()
+        return logits if self.specs.logit_scale == 1 else logits * self.specs.logit_scale
+
+    def whole_sequence(self, length: int) -> hal.Batch:
+        """One new sequence, in the cache's first blocks."""
+        lengths, blocks = [length], range(-(-length // self.block_size))
+        return hal.Batch.create(lengths, lengths, [blocks], self.block_size, self.backend.device, state_slots=[0])

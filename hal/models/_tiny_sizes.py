@@ -1,0 +1,84 @@
+"""For each family that runs, a small config with every kind of layer in it. `hal.models.testing` builds from these."""
+
+from typing import Any
+
+_SMALL = {
+    "vocab_size": 96,
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+}
+_ROUTED = _SMALL | {"num_experts_per_tok": 2, "pad_token_id": None}
+_QWEN = _ROUTED | {"head_dim": 32, "num_experts": 6, "moe_intermediate_size": 48}
+_MIXED = _QWEN | {"intermediate_size": 80}
+_MIXTRAL = _ROUTED | {"head_dim": 32, "num_local_experts": 6, "intermediate_size": 48}
+_OLMO = _ROUTED | {"num_experts": 6, "intermediate_size": 48, "attention_bias": True}
+_GROUPS = {"n_group": 3, "topk_group": 2, "routed_scaling_factor": 1.5}
+_GLM = _ROUTED | _GROUPS | {"head_dim": 32, "n_routed_experts": 6, "moe_intermediate_size": 48, "intermediate_size": 80}
+_GLM |= {"n_shared_experts": 2, "attention_bias": True}
+_DELTA = {
+    "shared_expert_intermediate_size": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+_MULTIPLIERS = {
+    "tie_word_embeddings": True,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.15,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
+_GRANITE = _ROUTED | _MULTIPLIERS | {"num_local_experts": 6, "intermediate_size": 48}
+_GRANITE_SHARED = _GRANITE | {"shared_intermediate_size": 32, "attention_bias": True}
+_WINDOW = {"sliding_window": 5}
+_YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 64}
+_HALF_MROPE = {"rope_parameters": {"rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}}
+
+SIZES: dict[str, dict[str, Any]] = {
+    "afmoe": _MIXED | _WINDOW | {"global_attn_every_n_layers": 2, "route_scale": 1.5, "mup_enabled": True},
+    "aria": _SMALL | {"intermediate_size": 48, "moe_num_experts": 6, "attention_bias": True, "pad_token_id": None},
+    "dots1": _GLM | _WINDOW | {"first_k_dense_replace": 1, "max_window_layers": 1},
+    "ernie4_5_moe": _SMALL
+    | {"num_hidden_layers": 3, "moe_layer_end_index": 1, "moe_num_experts": 6, "moe_k": 2}
+    | {"moe_intermediate_size": 48, "intermediate_size": 80},
+    "exaone_moe": _MIXED | _GROUPS | _WINDOW | {"sliding_window_pattern": 2},
+    "flex_olmo": _OLMO,
+    "flint": _MIXED | _WINDOW | {"num_hidden_layers": 4, "shared_expert_intermediate_size": 32},
+    "glm4_moe": _GLM | {"use_qk_norm": True},
+    "glm4v_moe": _GLM | _HALF_MROPE,
+    "gpt_oss": _MIXTRAL | _WINDOW | {"swiglu_limit": 1.5, "rope_parameters": _YARN | {"truncate": False}},
+    "granite": _SMALL | _MULTIPLIERS | {"intermediate_size": 80, "mlp_bias": True},
+    "granitemoe": _GRANITE,
+    "granitemoe_swa": _GRANITE_SHARED | _WINDOW | {"num_hidden_layers": 3, "layer_rope_theta": [0, 100.0, 1000.0]},
+    "granitemoehybrid": _GRANITE_SHARED | {"layer_types": ["attention"] * 2, "mamba_n_heads": 4},
+    "granitemoeshared": _GRANITE_SHARED,
+    "hy_v3": _MIXED | {"attention_bias": True},
+    "lara_mini": _QWEN | _DELTA | _WINDOW | {"num_hidden_layers": 4},
+    "mellum": _MIXED
+    | _WINDOW
+    | {"layer_types": ["sliding_attention", "full_attention"], "mlp_layer_types": ["sparse", "dense"]}
+    | {"rope_parameters": {"full_attention": _YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 50.0}}},
+    "minicpm5_moe": _GLM,
+    "minimax_m2": _MIXTRAL | {"rotary_dim": 16},
+    "mixtral": _MIXTRAL | _WINDOW,
+    "olmoe": _OLMO,
+    "qwen2_moe": _MIXED | _WINDOW | {"use_sliding_window": True, "shared_expert_intermediate_size": 32},
+    "qwen3_5_moe": _QWEN | _DELTA | _HALF_MROPE | {"full_attention_interval": 2},
+    "qwen3_moe": _MIXED | {"norm_topk_prob": True},
+    "qwen3_next": _MIXED | _DELTA | {"full_attention_interval": 2},
+    "qwen3_vl_moe": _QWEN | {"rope_parameters": {"rope_theta": 100.0, "mrope_section": [6, 5, 5]}},
+    "solar_open": _GLM,
+}
+_TOWER = {"hidden_size": 8, "intermediate_size": 8}
+# The families that are saved whole, with the fields beside their text_config.
+TOWERS: dict[str, dict[str, Any]] = {
+    "aria": {
+        "vision_config": _TOWER | {"model_type": "idefics3_vision", "num_hidden_layers": 1, "num_attention_heads": 1}
+    },
+    "glm4v_moe": {"vision_config": _TOWER | {"depth": 1, "num_heads": 1, "out_hidden_size": 8}},
+    "qwen3_vl_moe": {"vision_config": _TOWER | {"depth": 1, "num_heads": 1, "deepstack_visual_indexes": []}},
+}
