@@ -12,8 +12,9 @@ from typing import Any
 
 import hal
 import hal_conformance
+from hal.ops.registry import definitions
 from hal.vendor import Claims, one_of
-from hal_conformance._specs import SPEC_TYPES, feature_name
+from hal_conformance._features import feature_name
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE, RESULTS = DOCS / "support.md", DOCS / "support.json"
@@ -113,7 +114,7 @@ def render(results: dict[str, Any]) -> str:
         [f"{kind} cases", *(results[c]["counts"][kind] for c in COLUMNS)] for kind in ("native", "fallback", "failed")
     ]
     sections = [INTRODUCTION, "## Conformance runs\n\n" + table("", runs)]
-    for spec in SPEC_TYPES.values():
+    for spec in (definition.spec_type for definition in definitions().values()):
         inherited = (
             hal.RouterSpec.options.keys() | hal.ExpertsSpec.options.keys() - {"dtype"} if spec is hal.MoESpec else ()
         )

@@ -11,9 +11,9 @@ from hypothesis import HealthCheck, Phase, Verbosity, assume, given, seed, setti
 from hypothesis import strategies as st
 from hypothesis.errors import HypothesisException
 
+from hal.ops.registry import sample_of
 from hal_conformance._cases import Case
 from hal_conformance._scope import Scope
-from hal_conformance._shapes import AWKWARD
 
 _VIEWS = ("plain", "mixed", "rows", "inner", "offset", "columns", "transposed")
 # Each step of shrinking is a round trip to the device.
@@ -26,7 +26,7 @@ class _Falsified(Exception):
 
 def explore(case: Case, scope: Scope, run_seed: int, fails: Callable[[Case], bool]) -> None:
     """Call `fails` on drawn cases. After a failure, each later one that fails is smaller."""
-    shapes = AWKWARD[scope.claims.op][: case.effort.shapes][:6]
+    shapes = scope.suite.awkward[: case.effort.shapes][:6]
     sizes = {name: st.integers(1, max(shape[name] for shape in shapes)) for name in shapes[0]}
     options = {name: st.sampled_from(values) for name, values in scope.space.options.items() if values}
     calls = {
@@ -34,7 +34,7 @@ def explore(case: Case, scope: Scope, run_seed: int, fails: Callable[[Case], boo
         "tokens": st.integers(1, min(case.effort.tokens, 80)),
         "padding": st.integers(0, 3),
         "decode": st.booleans(),
-        "source": st.sampled_from(("x", "logits", "routing")),
+        "source": st.sampled_from(sample_of(case.spec).sources),
         "inputs": st.sampled_from(_VIEWS),
         "weights": st.sampled_from(_VIEWS),
     }

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import io
-import pickle
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
 import hal
+from hal.ops import sample_sequences
 
+Tensors = dict[str, Tensor]
 # How a tensor lies in memory. "mixed" gives each tensor of a call another one; "far" ends past element 2^31.
 View = Literal["plain", "offset", "rows", "inner", "columns", "transposed", "broadcast", "mixed", "far"]
 Mode = Literal["eager", "replay", "trace", "refused build", "refused call", "refused capture"]
@@ -26,39 +25,36 @@ class Build:
     view: View = "plain"
     only: str | None = None  # the one tensor that has the view
     grid: tuple[int, int] = (1, 1)  # tensor-parallel and expert-parallel ranks
-    expert_copies: int = 1  # the backend gets the experts this many times over, and calls use the last copy
+    enlarged: Any = None  # the backend builds this spec, and the weights are the last rows of its longer ones
 
 
 @dataclass
-class Sequences:
-    """A batch, as `Batch.create` takes it."""
+class Sequences(sample_sequences.Sequences):
+    """A batch, with what an engine may do to one."""
 
-    query_lens: list[int]
-    kv_lens: list[int]
-    tables: list[list[int]] | None = None
-    positions: Tensor | None = None
-    state_slots: list[int] | None = None
-    pad_to: hal.Bucket | None = None
     query_bound: int | None = None  # in place of the bucket's, so that it does not follow the token count
     unstored_rows: list[int] = field(default_factory=list)  # their slot is -1
     spare_block: int | None = None  # makes it an engine's batch: loose bounds, and tables that end in this block
 
-    def create(self, block_size: int | None, first_block: int = 0) -> hal.Batch:
-        tables = self.tables and [[block + first_block for block in table] for table in self.tables]
-        slots = self.state_slots and [slot + first_block * (slot >= 0) for slot in self.state_slots]
-        extra: dict[str, Any] = {"positions": self.positions, "state_slots": slots, "pad_to": self.pad_to}
-        batch = hal.Batch.create(self.query_lens, self.kv_lens, tables, block_size, **extra)
+    def create(self, device: torch.device | str = "cpu") -> hal.Batch:
+        batch = super().create(device)
         batch.slots[self.unstored_rows] = -1
         return batch
+
+    def shifted(self, entries: int) -> Sequences:
+        """The same, this many blocks or state slots further into a pool."""
+        tables = self.tables and [[block + entries for block in table] for table in self.tables]
+        slots = self.state_slots and [slot + entries if slot >= 0 else slot for slot in self.state_slots]
+        return replace(self, tables=tables, state_slots=slots)
 
 
 @dataclass(eq=False)
 class Call:
     build: Build
     label: str
-    inputs: dict[str, Tensor]
+    inputs: Tensors
     sequences: Sequences | None = None
-    pools: dict[str, Tensor] = field(default_factory=dict)  # the cache or state before the call
+    pools: Tensors = field(default_factory=dict)  # the cache or state before the call
     ignored_rows: list[int] = field(default_factory=list)  # their results may hold anything
     mode: Mode = "eager"
     view: View = "plain"
@@ -67,10 +63,11 @@ class Call:
     bucket: hal.Bucket | None = None  # of a replay
     reuses_memory: bool = False  # the inputs, and a batch of the same shapes, overwrite those of the call before
     inference_mode: bool = False
-    chained: bool = False  # q and the cache come from the call before
-    exchange: str = "replicated"
+    chained: tuple[str, ...] = ()  # its only inputs are these results of the call before, whose pool it gets too
+    keywords: dict[str, Any] = field(default_factory=dict)  # the op's arguments that are no tensors
+    offsets: dict[str, int] = field(default_factory=dict)  # added to these inputs, for an enlarged build
     cancels: bool = False  # large terms cancel exactly, so jitter would overstate what rounding can do
-    holds_state: bool = False  # the recurrent state must keep its own dtype's precision
+    holds_state: bool = False  # the state must keep its own dtype's precision
     same_bits_as: tuple[Call, int] | None = None  # its rows are those of another call, from this row on
     copies: int = 1  # the backend gets the rows this many times over, and returns the last copy
     first_block: int = 0  # the pools lie this far into a larger cache or state
@@ -80,47 +77,23 @@ class Call:
     def tokens(self) -> int:
         return len(next(iter(self.inputs.values()))) if self.inputs else 0
 
+    def rows_of_rank(self, rank: int) -> slice:
+        """Rank r is tensor-parallel rank r % tp of expert-parallel shard r // tp."""
+        if self.rank_rows is None:
+            return slice(None)
+        shard = rank // self.build.grid[0]
+        return slice(sum(self.rank_rows[:shard]), sum(self.rank_rows[: shard + 1]))
+
 
 @dataclass
 class Outcome:
     """What one call produced, and what the backend's process saw go wrong around it."""
 
-    results: dict[str, Tensor] = field(default_factory=dict)
-    pools: dict[str, Tensor] = field(default_factory=dict)
+    results: Tensors = field(default_factory=dict)
+    pools: Tensors = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     trace: list[tuple[str, list[Any], dict[str, Any]]] = field(default_factory=list)  # name, shapes, scalars
 
 
 def view_of(owner: Build | Call, name: str) -> View:
     return owner.view if owner.only in (None, name) else "plain"
-
-
-def block_size_of(spec: Any) -> int | None:
-    return getattr(getattr(spec, "attention", spec), "block_size", None)
-
-
-def dtype_of(spec: Any) -> torch.dtype:
-    return getattr(torch, spec.traits().get("dtype", "float32"))
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).view(-1).view(torch.uint8)
-
-
-def dumps(value: Any) -> bytes:
-    buffer = io.BytesIO()
-    _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
-    return buffer.getvalue()
-
-
-class _Pickler(pickle.Pickler):
-    """torch's own pickling writes an archive per tensor, which would take longer than most cases."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return _tensor, (as_bytes(value).numpy(), value.dtype, tuple(value.shape))
-        return NotImplemented
-
-
-def _tensor(data: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    return torch.from_numpy(data).view(dtype).view(shape) if data.size else torch.empty(shape, dtype=dtype)

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from hal import InvalidInput
+from hal.ops.registry import definitions
 from hal_conformance._cases import EFFORTS
-from hal_conformance._specs import SPEC_TYPES
+from hal_conformance._suite import suite_of
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,9 @@ class Options:
             if isinstance(value := getattr(self, name), str):
                 object.__setattr__(self, name, (value,))
         for op in self.ops:
-            if op not in SPEC_TYPES:
-                raise InvalidInput(f"op is {op!r}; expected one of {', '.join(SPEC_TYPES)}")
+            if op not in definitions():
+                raise InvalidInput(f"op is {op!r}; expected one of {', '.join(definitions())}")
+            suite_of(op)
         if self.effort not in (None, *EFFORTS):
             raise InvalidInput(f"effort is {self.effort!r}; expected one of {', '.join(EFFORTS)}")
         if self.world_size < 1:
@@ -52,13 +54,17 @@ class Options:
 
     def command(self, backend: str, *selection: str) -> str:
         """The command that runs `selection` as this run did."""
-        words = ["hal", "conform", "--backend", backend, *["--emulate"] * (self.emulate is not False)]
+        words = ["hal", "conform", "--backend", backend]
+        if self.emulate is not False:
+            words.append("--emulate")
         for name, value in self.emulate.items() if isinstance(self.emulate, Mapping) else ():
             words += ["--option", f"{name}={value if _parse(str(value)) == value else json.dumps(value)}"]
         given = {"device": self.device, "effort": self.effort, "seed": self.seed, "timeout": self.timeout}
         given["world-size"] = self.world_size if self.world_size > 1 else None
         words += [word for name, value in given.items() if value for word in (f"--{name}", str(value))]
-        return shlex.join([*words, *["--full"] * self.full, *selection])
+        if self.full:
+            words.append("--full")
+        return shlex.join([*words, *selection])
 
 
 def parse_emulation(emulate: bool, options: Sequence[str]) -> bool | dict[str, Any]:

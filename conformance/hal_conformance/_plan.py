@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import hal
 from hal.vendor import Claims
 from hal_conformance._cases import EFFORTS, Case, Effort
-from hal_conformance._checks import CHECKS
+from hal_conformance._checks import all_checks, checks_of
 from hal_conformance._scope import Scope
-from hal_conformance._specs import SPEC_TYPES
+from hal_conformance._suite import find_suite
 
 CLAIMS_CHECK = "claims"
 
@@ -32,9 +32,15 @@ def make_plan(
 ) -> Plan:
     """Cases that `patterns` plainly rule out are not derived; the caller still has to match the rest."""
     plan = Plan()
+    known = {*all_checks(), *(claims.op for claims in capabilities.kernels)}
     for claims in capabilities.kernels:
-        checks = [name for name in (*CHECKS, CLAIMS_CHECK) if _may_match(claims, name, patterns)]
-        if not checks or (ops and claims.op not in ops):
+        if ops and claims.op not in ops:
+            continue
+        if find_suite(claims.op) is None:
+            plan.notes.append(f"{claims.op} kernel {claims.name} did not run: its op has no conformance suite")
+            continue
+        checks = [name for name in (*checks_of(claims.op), CLAIMS_CHECK) if _may_match(claims, name, known, patterns)]
+        if not checks:
             continue
         scope = Scope(capabilities, claims, effort if claims.native else _one_less(effort), world_size)
         cases = _cases(scope, checks, full)
@@ -47,8 +53,8 @@ def make_plan(
     return plan
 
 
-def _may_match(claims: Claims, check: str, patterns: Collection[str]) -> bool:
-    others = {*SPEC_TYPES, *CHECKS} - {claims.op, claims.name, check}
+def _may_match(claims: Claims, check: str, known: set[str], patterns: Collection[str]) -> bool:
+    others = known - {claims.op, claims.name, check}
     return not patterns or any(others.isdisjoint(pattern.split("/")) for pattern in patterns)
 
 
@@ -59,14 +65,14 @@ def _one_less(effort: Effort) -> Effort:
 
 
 def _needs_ranks(scope: Scope) -> bool:
-    alone = {"tp_size": 1, "ep_size": 1, "expert_parallel": False}
-    return scope.claims.op == "moe" and not all(scope.space.admits(*pair) for pair in alone.items())
+    return not all(scope.space.admits(*pair) for pair in scope.suite.single_rank.items())
 
 
 def _cases(scope: Scope, checks: Collection[str], full: bool) -> list[Case]:
     cases, target = [], scope.capabilities.target
-    for scope.turn, check in enumerate(CHECKS.values()):
-        if check.name in checks and scope.claims.op in check.ops and (full or not check.full):
+    for check in checks_of(scope.claims.op).values():
+        if check.name in checks and (full or not check.full):
+            scope.turn = check.turn
             for index, (variant, spec, extra) in enumerate(check.source(scope)):
                 claims, ranks = _with_parts(scope, spec), scope.world_size if "grid" in extra else 1
                 cases.append(Case(check.name, variant, claims, target, scope.effort, spec, index, extra, ranks))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import faulthandler
 import multiprocessing
 import os
+import pkgutil
 import signal
 import tempfile
 import traceback
@@ -19,12 +20,14 @@ from pathlib import Path
 from typing import Any
 
 import hal
+from hal_conformance import ops
 
 _SERVER_ENVIRONMENT = {
     "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # or `import torch` imports every installed SDK, into the oracle too
     "OMP_WAIT_POLICY": "PASSIVE",  # the oracle needs the cores that idle threads would spin on
 }
 _PRELOADED = ["hal_conformance._oracle.judge", "hal_conformance._worker.subject"]
+_PRELOADED += [f"{ops.__name__}.{module.name}" for module in pkgutil.iter_modules(ops.__path__)]
 _LOG_LINES = 14
 
 

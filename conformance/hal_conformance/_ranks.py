@@ -57,7 +57,7 @@ class Ranks:
             try:
                 answers[rank] = self._remotes[rank].receive(waited=timeout)
             except Died as died:
-                where = f"rank {rank}: " * (len(self._remotes) > 1)
+                where = f"rank {rank}: " if len(self._remotes) > 1 else ""
                 raise Died(where + str(died), hung=died.hung) from None
         return answers
 

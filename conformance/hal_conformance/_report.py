@@ -35,9 +35,12 @@ class Result(BaseModel):
 
     def describe(self) -> str:
         """The failure, for a person."""
-        parts = [f"parts: {', '.join(f'{role} by {kernel}' for role, kernel in self.parts.items())}"] * bool(self.parts)
-        spec = [f"spec: {_show(self.spec)}"] * bool(self.spec)
-        return "\n".join([*self.problems, *spec, *parts, f"reproduce: {self.reproduce}"])
+        lines = list(self.problems)
+        if self.spec:
+            lines.append(f"spec: {_show(self.spec)}")
+        if self.parts:
+            lines.append(f"parts: {', '.join(f'{role} by {kernel}' for role, kernel in self.parts.items())}")
+        return "\n".join([*lines, f"reproduce: {self.reproduce}"])
 
 
 class Cell(BaseModel):

@@ -12,12 +12,11 @@ from typing import Any
 import hal
 from hal.vendor import Claims, Limit
 from hal_conformance._cases import LIGHT, THOROUGH, Effort
-from hal_conformance._specs import Space, Traits
+from hal_conformance._picker import Traits
+from hal_conformance._space import Space
 
 _CANDIDATES = 120
 _GRAPH_LEVELS = ("none", "decode", "any")
-# A composed QKV handles these itself, whatever its part says.
-_OUTER_TRAITS = ("projected", "output_gate", "has_bias", "quant", "smooth", "hidden_size")
 
 
 class Scope:
@@ -25,9 +24,9 @@ class Scope:
         self.capabilities, self.claims, self.effort, self.world_size = capabilities, claims, effort, world_size
         self.is_light, self.is_thorough = effort is LIGHT, effort is THOROUGH
         self.space = Space(claims, capabilities.target)
-        # A composed kernel is worth testing where its parts are native.
-        parts = self._native_parts() if claims.composed else []
-        self._spaces = [Space(claims, capabilities.target, parts)] * bool(parts) + [self.space]
+        self.suite, self._spaces = self.space.suite, [self.space]
+        if claims.composed and (parts := self._native_parts()):  # it is worth testing where its parts are native
+            self._spaces.insert(0, Space(claims, capabilities.target, parts))
         self.turn = 0  # moves on with each check, so that a light plan still meets every dtype
 
     def solve(self, wishes: Traits, needs: Traits | None = None, *, salt: int = 0) -> Any:
@@ -52,8 +51,8 @@ class Scope:
                     return
 
     def varied(self, wishes: Traits) -> Iterator[tuple[str, Any]]:
-        count = 1 if self.is_light else None if self.is_thorough else 3
-        for index, options in enumerate(self.each_value[:count]):
+        count = 1 if self.is_light else 3
+        for index, options in enumerate(self.each_value if self.is_thorough else self.each_value[:count]):
             if (spec := self.solve({**options, **wishes}, salt=index)) is not None:
                 yield str(index), spec
 
@@ -93,10 +92,7 @@ class Scope:
 
     def affordable(self, spec: Any, *, times: int = 1) -> bool:
         elements = sum(math.prod(length or 1 for length in weight.shape) for weight in spec.tensors().values())
-        traits = spec.traits()
-        per_slot = [("block_size", "num_kv_heads", "head_dim"), ("num_value_heads", "key_dim", "value_dim")]
-        elements += sum(8 * math.prod(traits[name] for name in names) for names in per_slot if names[0] in traits)
-        return elements <= self.effort.weight_elements * times
+        return elements + 8 * self.suite.entry_elements(spec) <= self.effort.weight_elements * times
 
     def parts(self, spec: Any) -> dict[str, hal.Support]:
         """The kernels that a composed kernel's parts get."""
@@ -110,12 +106,12 @@ class Scope:
 
     def _native_parts(self) -> list[dict[str, Limit]]:
         parts = []
-        for op in ("router", "experts") if self.claims.op == "moe" else ("qkv",):
+        for op, outer in self.suite.parts.items():
             native = [k for k in self.capabilities.kernels if k.op == op and k.native and not k.composed]
             if native:
                 space = Space(native[0], self.capabilities.target)
                 traits = [*space.spec_type.sizes, *space.options]
-                parts.append({name: space.limit(name) for name in traits if op != "qkv" or name not in _OUTER_TRAITS})
+                parts.append({name: space.limit(name) for name in traits if name not in outer})
         return parts
 
 

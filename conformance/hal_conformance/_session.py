@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from importlib import metadata
-from typing import Any
 
 import hal
 from hal_conformance._cases import EFFORT_BY_EVIDENCE, EFFORTS, Case, matches
-from hal_conformance._checks import CHECKS
+from hal_conformance._checks import all_checks, checks_of
+from hal_conformance._features import features_of
 from hal_conformance._generated import explore
 from hal_conformance._options import Options
 from hal_conformance._plan import CLAIMS_CHECK, make_plan
@@ -21,7 +21,6 @@ from hal_conformance._processes import Died, Remote
 from hal_conformance._ranks import Ranks
 from hal_conformance._report import Report, Result, Status
 from hal_conformance._scope import Scope
-from hal_conformance._specs import feature_name
 from hal_conformance._waivers import load_waivers
 
 _PROBLEMS_SHOWN = 4
@@ -122,8 +121,11 @@ class Session:
         patterns = self.options.cases
         for pattern in patterns:
             if not any(matches(case.id, pattern) for case in cases):
-                hint = "it needs --full" if pattern in CHECKS and CHECKS[pattern].full else "--list shows them"
-                hint = "it needs --world-size" if pattern == "parallel" and self.options.world_size == 1 else hint
+                check, hint = all_checks().get(pattern), "--list shows them"
+                if check and check.full:
+                    hint = "it needs --full"
+                elif pattern == "parallel" and self.options.world_size == 1:
+                    hint = "it needs --world-size"
                 raise hal.InvalidInput(f"no case of {self.capabilities.backend} matches {pattern!r}; {hint}")
         return [case for case in cases if not patterns or any(matches(case.id, pattern) for pattern in patterns)]
 
@@ -163,7 +165,8 @@ class Session:
         if case.world_size not in self._ranks:
             self._ranks[case.world_size] = Ranks(self.options, case.world_size, self.capabilities.target.device)
         ranks = self._ranks[case.world_size]
-        timeout = self.options.timeout or case.effort.timeout * (10 if CHECKS[case.check].full else 1)
+        is_full = checks_of(case.claims.op)[case.check].full
+        timeout = self.options.timeout or case.effort.timeout * (10 if is_full else 1)
         try:
             ranks.start(self._oracle.call("prepare", case, self.options.seed))
             self._oracle.send("compute")
@@ -207,7 +210,7 @@ class Session:
             parts={role: str(part.kernel) for role, part in parts.items()},
             native=all(part.native for part in parts.values()) if parts else claims.native,
             check=case.check,
-            features=_features(spec),
+            features=features_of(spec) if spec else (),
             spec=spec and spec.model_dump(mode="json", exclude_defaults=True),
             status="skipped" if verdict.skipped else status if problems else "passed",
             error=None if verdict.error is None else round(verdict.error, 3),
@@ -235,13 +238,6 @@ class Session:
             elif not covered and not any(map(waiver.could_cover, self._every_case(waiver.case))):
                 notes.append(f"Waiver {waiver.case!r} matches no case; correct or remove it.")
         return notes
-
-
-def _features(spec: Any) -> tuple[str, ...]:
-    if spec is None:
-        return ()
-    found = filter(None, (feature_name(type(spec), trait, value) for trait, value in spec.traits().items()))
-    return (*found, *["capture"] * spec.capture, *["tensor_parallel"] * (getattr(spec, "tp_size", 1) > 1))
 
 
 def _backend_version(name: str) -> dict[str, str]:

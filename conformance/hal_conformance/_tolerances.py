@@ -2,6 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from hal.formats.registry import FORMATS
+from hal.ops.registry import sample_of
+
 
 class Tolerance(NamedTuple):
     value: float
@@ -12,7 +15,9 @@ TOLERANCES = {
     "float32": Tolerance(2**-19, "Unit: 32 roundings, for long sums and fast exponentials. TF32 is 256 units."),
     "float16": Tolerance(2**-11, "Unit: one rounding to float16."),
     "bfloat16": Tolerance(2**-8, "Unit: one rounding to bfloat16."),
-    "w8a8": Tolerance(1.5 * 2**-8, "Unit in any dtype: activations near a tie may land one int8 step apart."),
+    "w8a8": Tolerance(
+        FORMATS["w8a8"].rounding_unit, "Unit in any dtype: activations near a tie may land one int8 step apart."
+    ),
     "short chain": Tolerance(3.0, "Units per size of the result, for the linear, the norm, attention and QKV."),
     "long chain": Tolerance(4.0, "The same for experts, MoE and the delta net, which have about ten stages to round."),
     "sensitivity": Tolerance(3.0, "Units per sensitivity: how far the reference moves when its inputs jitter."),
@@ -33,6 +38,5 @@ def tolerance(name: str) -> float:
 
 def unit_of(spec: Any) -> float:
     """The coarsest rounding that a stage of this op may apply."""
-    traits = spec.traits()
-    stages = [traits.get(name) for name in ("dtype", "state_dtype", "router_dtype", "quant", "shared_quant")]
-    return max(tolerance(stage) for stage in ("float32", *stages) if stage in TOLERANCES)
+    dtypes = [value for trait, value in spec.traits().items() if trait.endswith("dtype") and value in TOLERANCES]
+    return max(*map(tolerance, ("float32", *dtypes)), sample_of(spec).coarsest_format().rounding_unit)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -44,7 +45,7 @@ class _File(BaseModel):
 def load_waivers(path: Path | str) -> list[Waiver]:
     try:
         data = Path(path).read_bytes()
-        document = tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        document = tomllib.loads(data.decode(json.detect_encoding(data)))  # UTF-8 or 16, with or without a mark
     except OSError as error:
         raise InvalidInput(f"cannot read the waiver file {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:

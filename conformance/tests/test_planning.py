@@ -10,13 +10,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hal
+from hal.core.limits import NEWEST
+from hal.ops.registry import definitions
 from hal.vendor import Claims, Limit, Target, all_options, one_of
 from hal_conformance._cases import LIGHT, STANDARD, matches
-from hal_conformance._checks import CHECKS
-from hal_conformance._oracle.routing import allowed_choices, scores_of
+from hal_conformance._checks import all_checks
 from hal_conformance._plan import make_plan
-from hal_conformance._specs import SPEC_TYPES
 from hal_conformance._tolerances import TOLERANCES
+from hal_conformance.ops._choices import allowed_choices, scores_of
+
+SPEC_TYPES = {name: definition.spec_type for name, definition in definitions().items()}
 
 
 def plan_for(op, limits, effort=STANDARD, **claims):
@@ -28,7 +31,7 @@ def plan_for(op, limits, effort=STANDARD, **claims):
 @pytest.mark.parametrize("op", SPEC_TYPES)
 def test_even_a_light_plan_has_every_claimed_option_value(op):
     options = SPEC_TYPES[op].options
-    _, cases = plan_for(op, all_options(SPEC_TYPES[op]), LIGHT)
+    _, cases = plan_for(op, all_options(SPEC_TYPES[op], revision=NEWEST), LIGHT)
     seen = {pair for case in cases for pair in case.spec.traits().items()}
     claimed = {(name, value) for name, option in options.items() for value in option.choices or ()}
     assert claimed - seen <= {("expert_parallel", True)}
@@ -86,7 +89,7 @@ def test_a_pattern_matches_whole_parts_of_an_id():
 
 def test_the_manual_names_every_check_and_tolerance():
     manual = (Path(__file__).parents[2] / "docs" / "conformance.md").read_text("utf-8")
-    assert [name for name in CHECKS if f"`{name}`" not in manual] == []
+    assert [name for name in all_checks() if f"`{name}`" not in manual] == []
     assert [
         name for name, entry in TOLERANCES.items() if f"| {name} | {entry.value:.3g} | {entry.reason} |" not in manual
     ] == []

@@ -82,14 +82,14 @@ class Claims(Model):
             limit = self.limits.get(trait)
             if limit is None:
                 limit = ANY if option is None else one_of(option.plain)
-            if not _takes(limit, option, value):
+            if not takes(limit, option, value):
                 reasons.append(f"{trait} is {value}; supported: {limit}")
         if spec.capture and self.graph == "none":
             reasons.append("capture is True; this kernel cannot be captured")
         return reasons
 
 
-def _takes(limit: Limit, option: Option | None, value: Scalar) -> bool:
+def takes(limit: Limit, option: Option | None, value: Scalar) -> bool:
     if option is None:
         return limit.admits(value)
     if limit.admits(value):

@@ -11,7 +11,7 @@ from torch import Tensor
 from hal.core.batch import Batch
 from hal.core.random import Random
 from hal.core.spec import SpecT, Weight
-from hal.formats.format import FLOAT, MatrixPart
+from hal.formats.format import FLOAT, MatrixPart, WeightFormat
 from hal.ops.sample_sequences import Sequences
 
 Tensors = dict[str, Tensor]
@@ -63,6 +63,11 @@ class Sample(Generic[SpecT]):
     def __init__(self, spec: SpecT, random: Random) -> None:
         self.spec, self.random = spec, random
         self.dtype: torch.dtype = getattr(torch, str(spec.traits().get("dtype", "float32")))
+
+    def coarsest_format(self) -> WeightFormat:
+        """Of the spec's weight formats, the one that lets a kernel round its inputs most."""
+        formats = [weight.format for weight in self.spec.tensors().values() if isinstance(weight, MatrixPart)]
+        return max(formats, key=lambda each: each.rounding_unit, default=FLOAT)
 
     def weight(self, name: str, weight: Weight) -> Tensor:
         """One of the spec's tensors, scaled so that activations stay near 1."""

@@ -1,11 +1,19 @@
-"""Every check. One is a function from a `Draw` to calls, registered with the specs that it wants."""
+"""The checks that suit any op. One is a function from a `Draw` to calls, registered with the specs that it wants."""
 
-import pkgutil
-from importlib import import_module
+from hal.ops.registry import definitions
+from hal.ops.sample import BatchSample
+from hal_conformance._checks import general, graph, large, limits, serving, sizes  # noqa: F401 (they register checks)
+from hal_conformance._checks.registry import BATCHED, EVERY_OP, UNBATCHED, Check
+from hal_conformance._suite import find_suite, suite_of
 
-from hal_conformance._checks.registry import CHECKS
 
-for _module in pkgutil.iter_modules(__path__):
-    import_module(f"{__name__}.{_module.name}")
+def checks_of(op: str) -> dict[str, Check]:
+    """By name, in the order in which they run."""
+    is_batched = issubclass(definitions()[op].sample_type, BatchSample)
+    groups = (EVERY_OP, BATCHED if is_batched else UNBATCHED, *suite_of(op).checks)
+    found = {check.name: check for group in groups for check in group}
+    return {check.name: check for check in sorted(found.values(), key=lambda check: check.turn)}
 
-__all__ = ["CHECKS"]
+
+def all_checks() -> dict[str, Check]:
+    return {name: check for op in definitions() if find_suite(op) for name, check in checks_of(op).items()}

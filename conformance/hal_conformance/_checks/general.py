@@ -1,4 +1,4 @@
-"""What every op must get right."""
+"""What every op must get right. A wish for a trait that an op lacks is passed over."""
 
 from __future__ import annotations
 
@@ -7,21 +7,26 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-import hal
-from hal.vendor import Claims, all_options
-from hal_conformance._checks.registry import EVERY_OP, Calls, Variants, check, each, unless_light, varied
-from hal_conformance._draw import BATCHED, Draw
-from hal_conformance._jobs import Build, Call, View
+from hal_conformance._checks.registry import (
+    EVERY_OP,
+    Calls,
+    Variants,
+    check,
+    each,
+    unless_light,
+    varied,
+)
+from hal_conformance._draw import Draw
+from hal_conformance._jobs import Call, View
 from hal_conformance._scope import Scope
-from hal_conformance._shapes import AWKWARD, MODELS
-from hal_conformance._specs import Space
+from hal_conformance._space import Space
+from hal_conformance._suite import find_suite
 
 _TOKENS = (5, 17, 3, 9, 33, 2, 13, 66, 8, 20)
 _THOROUGH_SPECS = 64
-_SOURCES = ("x", "logits", "routing")
 # Around the usual tile sizes and undeclared switches.
 _COUNTS = (*range(1, 10), 12, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 127, 128, 129, 255, 256, 257, 513, 1025, 4100)
-_TINY: dict[str, Any] = {
+TINY: dict[str, Any] = {
     "hidden_size": 16,
     "intermediate_size": 8,
     "head_dim": 16,
@@ -29,17 +34,12 @@ _TINY: dict[str, Any] = {
     "value_dim": 8,
     "size": 16,
 }
-# Fields that no limit names, in two settings that differ throughout.
-_FREE_FIELDS = [
-    {"eps": 1e-6, "theta": 1e4, "softmax_scale": 0.09, "limit": 1.25, "alpha": 1.702},
-    {"eps": 0.25, "theta": 500.0, "softmax_scale": 0.6, "limit": 0.75, "alpha": 1.0},
-]
 
 
 def _sweep(scope: Scope) -> Variants:
     """Options rotate against shapes, until both are used up."""
     options = scope.assorted(_THOROUGH_SPECS) if scope.is_thorough else scope.cover(1, scope.space)
-    shapes = AWKWARD[scope.claims.op][: scope.effort.shapes]
+    shapes = scope.suite.awkward[: scope.effort.shapes]
     for index in range(max(len(options), len(shapes) * (2 if scope.is_thorough else 1)) if options else 0):
         chosen, shape = options[index % len(options)], shapes[index % len(shapes)]
         spec = scope.space.solve(shape, chosen, salt=index) or scope.space.solve({}, chosen, salt=index)
@@ -52,91 +52,20 @@ def values(draw: Draw) -> Calls:
     """Random inputs, over the claimed options and awkward shapes."""
     index = draw.case.index
     for turn, tokens in enumerate(draw.path_counts(_TOKENS[index % len(_TOKENS)])):
-        yield draw.call(tokens, source=_SOURCES[(index + turn) % 3])
-    yield draw.call(1 + 2 * (index % 2) * (draw.op in BATCHED), decode=True)
+        yield draw.call(tokens, source=draw.source(index + turn))
+    yield draw.call(3 if draw.batched and index % 2 else 1, decode=True)
     if draw.effort.tokens > 100:
         yield draw.call(_TOKENS[(index + 1) % len(_TOKENS)])
 
 
-def _edges(scope: Scope) -> Variants:
-    shape, index = AWKWARD[scope.claims.op][0], 0
-    for trait in scope.space.spec_type.sizes:
-        limit = scope.space.limit(trait)
-        sizes: list[Any] = list(limit.one_of or ())
-        if limit.one_of is None and (limit.minimum or limit.multiple_of):
-            sizes.append(next(scope.space.sizes(trait, 1), None))
-        if limit.one_of is None and limit.maximum:
-            sizes.append(next(scope.space.sizes(trait, int(limit.maximum)), None))
-        for size in dict.fromkeys(sizes):
-            index += 1
-            options = scope.each_value[index % len(scope.each_value)] if scope.each_value else {}
-            spec = scope.space.solve({**shape, **_TINY, **options, **_room_for(trait, size)}, {trait: size})
-            if spec is not None:
-                yield f"{trait}={size}".replace("/", "-"), spec, {"trait": trait}
-
-
-def _room_for(trait: str, size: Any) -> dict[str, Any]:
-    """The other sizes that make this one reachable."""
-    if not isinstance(size, int):
-        return {"mrope": "blocks", "rope": "half"}
-    groups = {"grouped": True, "hashed": False}
-    room: dict[str, dict[str, Any]] = {
-        "top_k": {"num_experts": size + 4, "top_groups": 4},
-        "num_local_experts": {"num_experts": size, "has_expert_map": True},
-        "num_groups": {"num_experts": 4 * size, **groups},
-        "top_groups": {"num_experts": 4 * size, "num_groups": size, **groups},
-        "experts_per_group": {"num_experts": size, "grouped": False, "top_k": 1},
-        "num_experts": {"top_k": min(size, 2), "grouped": False},
-        "num_heads": {"num_kv_heads": max(1, size // 8), "heads_per_kv_head": size // max(1, size // 8)},
-        "num_kv_heads": {"heads_per_kv_head": 1},
-        "heads_per_kv_head": {"num_kv_heads": 1},
-        "rotary_dim": {"head_dim": size, "rope": "half", "partial_rotary": False},
-        "num_key_heads": {"num_value_heads": size},
-        "num_value_heads": {"num_key_heads": 1},
-        "shared_size": {"has_shared": True},
-    }
-    return room.get(trait, {})
-
-
-@check(EVERY_OP, lambda scope: (edge for edge in _edges(scope) if scope.affordable(edge[1])))
-def edges(draw: Draw) -> Calls:
-    """The least and the greatest of each limited size, and each listed one."""
-    yield draw.call(3)
-    if draw.case.extra["trait"] == "max_tokens":
-        yield draw.call(draw.max_tokens if draw.max_tokens <= 16 * draw.effort.tokens else draw.effort.tokens)
-    elif draw.op in BATCHED:
-        yield draw.call(2, decode=True)
-
-
-def _large_edges(scope: Scope) -> Variants:
-    return (edge for edge in _edges(scope) if not scope.affordable(edge[1]) and scope.affordable(edge[1], times=32))
-
-
-@check(EVERY_OP, _large_edges, full=True)
-def large_edges(draw: Draw) -> Calls:
-    """The edges that are too large for the default tier."""
-    yield from edges(draw)
-
-
-def _switching(scope: Scope) -> Variants:
-    if scope.claims.switches:
-        yield from varied(**_TINY)(scope)
-
-
-@check(EVERY_OP, _switching)
-def switches(draw: Draw) -> Calls:
-    """Both sides of each declared switch."""
-    for tokens in [count for switch in draw.switches for count in (switch, switch + 1)] or [1]:
-        yield draw.call(tokens, decode=draw.case.index % 2 == 1)
-
-
-@check(EVERY_OP, unless_light(each("dtype", "quant", **_TINY)))
+@check(EVERY_OP, unless_light(each("dtype", "quant", **TINY)))
 def token_counts(draw: Draw) -> Calls:
     """Token counts around every usual tile size."""
-    # The reference walks a sequence's tokens one by one.
-    most = min(draw.fit(_COUNTS[-1]), (1025 if draw.case.index == 0 else 65) if draw.op in BATCHED else _COUNTS[-1])
-    counts = [count for count in _COUNTS if count <= most]
-    for turn, tokens in enumerate(counts if draw.op not in BATCHED else counts[draw.case.index % 2 :: 2]):
+    counts = [count for count in _COUNTS if count == draw.fit(count)]
+    if draw.batched:  # the reference walks a sequence's tokens one by one
+        most = 1025 if draw.case.index == 0 else 65
+        counts = [count for count in counts if count <= most][draw.case.index % 2 :: 2]
+    for turn, tokens in enumerate(counts):
         yield draw.call(tokens, decode=turn % 3 == 0 and tokens < 300)
 
 
@@ -149,10 +78,10 @@ def strides(draw: Draw) -> Calls:
     counts = draw.path_counts(5)
     for turn, view in enumerate(views[: 4 if draw.effort.tokens < 100 else None]):
         for tokens in counts if turn < 2 else counts[:1]:
-            yield draw.call(tokens, view=view, source=_SOURCES[(turn + draw.case.index) % 3])
-    if draw.op in BATCHED:
+            yield draw.call(tokens, view=view, source=draw.source(turn + draw.case.index))
+    if draw.batched:
         yield draw.call(3, decode=True, view="mixed")
-    call = draw.call(3, view="broadcast", source="routing")
+    call = draw.call(3, view="broadcast", source=draw.source(-1))
     yield replace(call, inputs={name: value[:1].expand(value.shape) for name, value in call.inputs.items()})
     if draw.case.index == 0 and any(weight.dim() > 1 for weight in draw.weights.values()):
         for layout in layouts[1:]:
@@ -164,11 +93,11 @@ def strides(draw: Draw) -> Calls:
 @check(EVERY_OP, varied())
 def padding(draw: Draw) -> Calls:
     """Padding rows of NaN and infinity, padding sequences and empty calls change no real row."""
-    if draw.op in BATCHED:
+    if draw.batched:
         yield from _padded_batches(draw)
         return
     yield draw.call(0, "empty")
-    for source in _SOURCES if draw.op == "moe" else ("",):
+    for source in draw.sample.sources:
         for tokens in draw.path_counts(8):
             call = draw.call(tokens, "rows of NaN and infinity", source=source)
             call.ignored_rows = [row for row in (0, 3, 5, call.tokens - 1) if row < call.tokens and call.tokens > 1]
@@ -201,11 +130,12 @@ def _padded_batches(draw: Draw) -> Calls:
 def _with_others(scope: Scope) -> Variants:
     """Beside each spec: a twin that differs in free fields, one that differs in options, and another op."""
     kernels = [k for k in scope.capabilities.kernels if k.native and k.op != scope.claims.op and not k.composed]
-    strangers = [(Space(kernel, scope.capabilities.target).solve({}), kernel.name) for kernel in kernels]
+    strangers = [(Space(k, scope.capabilities.target).solve({}), k.name) for k in kernels if find_suite(k.op)]
     name, options = scope.claims.name, scope.each_value
+    settings = [{field: pair[side] for field, pair in scope.suite.constants.items()} for side in (0, 1)]
     for index in range(min(len(options), 3 if scope.is_thorough else 1)):
-        spec, twin = (scope.solve({**options[index], **free}) for free in _FREE_FIELDS)
-        others = [(scope.solve({**options[index - 1], **AWKWARD[scope.claims.op][1]}), name)]
+        spec, twin = (scope.solve({**options[index], **free}) for free in settings)
+        others = [(scope.solve({**options[index - 1], **scope.suite.awkward[1]}), name)]
         others += strangers[index::3] if scope.is_thorough else []
         if "dtype" in options[index]:
             others.append((scope.solve({**options[index - 1], "dtype": options[index]["dtype"]}), name))
@@ -226,28 +156,28 @@ def interleaved(draw: Draw) -> Calls:
         yield other.call(4, f"another spec, {other.spec!r}")
     yield draw.call(draw.fit(40), "under inference mode", inference_mode=True)
     for label, reuses in (("", False), ("new data in the same memory", True)):
-        if draw.op in BATCHED:
-            yield draw.batch(*draw.lengths(draw.fit(4), False), label, blocks=400 // _block(draw), reuses_memory=reuses)
+        if draw.batched:
+            yield draw.batch(
+                *draw.lengths(draw.fit(4), False),
+                label,
+                blocks=400 // min(draw.block_size or 25, 25),
+                reuses_memory=reuses,
+            )
         else:
             yield draw.call(4, label, reuses_memory=reuses)
     yield replace(first, label=f"the first call again, {first.label}")
 
 
-def _block(draw: Draw) -> int:
-    return min(getattr(draw.attention, "block_size", 50), 25)
-
-
 def _invariant(scope: Scope) -> Variants:
     if scope.claims.batch_invariant:
-        yield from varied(hidden_size=264, in_features=1032, size=1032, intermediate_size=72 - 56 * scope.is_light)(
-            scope
-        )
+        inner = 16 if scope.is_light else 72
+        yield from varied(hidden_size=264, in_features=1032, size=1032, intermediate_size=inner)(scope)
 
 
 @check(EVERY_OP, _invariant)
 def batch_invariance(draw: Draw) -> Calls:
     """Where claimed, a row or a sequence gives the same bits alone as among others."""
-    if draw.op in BATCHED:
+    if draw.batched:
         long = draw.effort.keys * 3 // 4
         for queries in ([1, 1, 1, 1], [1, draw.fit(70) - 4, 2, 1]):
             keys = [query + past for query, past in zip(queries, (long, long // 3, 0, long // 2), strict=True)]
@@ -282,40 +212,6 @@ def _each_sequence(whole: Call) -> Calls:
         )
 
 
-def _outside(scope: Scope) -> Variants:
-    """Specs that each break one limit by as little as they can."""
-    space, spec = scope.space, scope.solve({"max_tokens": 6})
-    if spec is None:
-        return
-    target = space.target.model_copy(update={"dtypes": ("float32", "bfloat16", "float16")})
-    anything = Space(Claims(op=spec.op, name="any", limits=all_options(space.spec_type)), target)
-    beyond = [(name, value) for name, values in anything.options.items() for value in values]
-    for trait in space.spec_type.sizes:
-        limit = space.limit(trait)
-        bounds = [bound for bound in (limit.minimum, limit.maximum, limit.multiple_of, *(limit.one_of or ())) if bound]
-        beyond += [(trait, int(bound) + step) for bound in bounds if not isinstance(bound, str) for step in (-1, 1)]
-    outside = [
-        (f"{trait}={value}", anything.solve({**spec.traits(), **_room_for(trait, value)}, {trait: value}))
-        for trait, value in beyond
-        if not space.admits(trait, value) and (value or trait in space.options)
-    ]
-    yield "", spec, {"outside": [pair for pair in outside if pair[1] is not None], "graph": scope.graph_level(spec)}
-
-
-@check(EVERY_OP, _outside)
-def refusals(draw: Draw) -> Calls:
-    """Just outside a claim the refusal is clean, and the op stays usable."""
-    for label, spec in draw.case.extra["outside"]:
-        yield Call(Build(spec, draw.claims.name, {}), label, {}, mode="refused build")
-    if draw.max_tokens <= draw.effort.tokens:
-        unbounded = draw.other(draw.spec.replace(max_tokens=None))
-        call = unbounded.call(draw.max_tokens + 1, "one token more than max_tokens", mode="refused call")
-        yield replace(call, build=draw.build)
-    if draw.case.extra["graph"] == "none":
-        yield draw.call(1, mode="refused capture", decode=True, bucket=hal.Bucket(1, 1, 256, True))
-    yield draw.call(2)
-
-
 def _once(scope: Scope) -> Variants:
     if (spec := scope.solve({})) is not None:
         yield "", spec, {}
@@ -328,7 +224,7 @@ def generated(draw: Draw) -> Calls:
     draw.rng.seed(example["seed"])
     draw.build.view = example["weights"]
     tokens, fields = draw.fit(example["tokens"]), {"view": example["inputs"]}
-    if draw.op in BATCHED:
+    if draw.batched:
         pad = min(example["padding"], draw.max_tokens - tokens)
         yield draw.batch(*draw.lengths(tokens, example["decode"]), pad=pad, **fields)
     else:
@@ -336,7 +232,7 @@ def generated(draw: Draw) -> Calls:
 
 
 def _models(scope: Scope) -> Variants:
-    for name, shape in MODELS[scope.claims.op].items():
+    for name, shape in scope.suite.models.items():
         for variant, spec in scope.combinations(["quant"], {**shape, "rope": "half", "qk_norm": "per_head"}, {}):
             yield ",".join(filter(None, (name, variant))), spec, {}
 

@@ -6,9 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 import hal
-from hal_conformance._checks.registry import EVERY_OP, Calls, Variants, check
-from hal_conformance._draw import BATCHED, Draw
-from hal_conformance._jobs import Call, block_size_of
+from hal.ops.registry import sample_of
+from hal.ops.sample import BatchSample
+from hal_conformance._checks.registry import (
+    EVERY_OP,
+    Calls,
+    Variants,
+    check,
+)
+from hal_conformance._draw import Draw
+from hal_conformance._jobs import Call
 from hal_conformance._scope import Scope
 
 _SMALL = {"hidden_size": 16, "intermediate_size": 16, "num_kv_heads": 1, "heads_per_kv_head": 2, "num_experts": 8}
@@ -25,12 +32,13 @@ def _capturable(scope: Scope) -> Variants:
         specs += [("uncommitted", spec) for _, spec in list(scope.varied(_SMALL))[-1:]]
     for name, spec in specs:
         if (level := scope.graph_level(spec)) != "none":
-            yield name, spec, {"kinds": [True, False] if level == "any" and spec.op in BATCHED else [True]}
+            replays_prompts = level == "any" and isinstance(sample_of(spec), BatchSample)
+            yield name, spec, {"kinds": [True, False] if replays_prompts else [True]}
 
 
 def _fitting(draw: Draw, lengths: list[Lengths]) -> tuple[int, int]:
     """A table width, and a number of blocks or state slots, that hold each of these batches."""
-    size = block_size_of(draw.spec)
+    size = draw.block_size
     if size is None:
         return 1, max(len(keys) for _, keys in lengths) + 2
     counts = [[-(-length // size) for length in keys] for _, keys in lengths]
@@ -41,8 +49,10 @@ def _fitting(draw: Draw, lengths: list[Lengths]) -> tuple[int, int]:
 def graph_replay(draw: Draw) -> Calls:
     """Replays with changed, shrinking and padded batches are right, also after other calls and captures."""
     draw.steady = True
-    source = ("x", "routing", "logits")[draw.case.index % 3]
-    sizes = draw.path_counts(6) + [draw.fit(40)] * (draw.effort.tokens > 100 and not draw.switches)
+    source = draw.source(-draw.case.index)
+    sizes = draw.path_counts(6)
+    if draw.effort.tokens > 100 and not draw.switches:
+        sizes.append(draw.fit(40))
     graphs = [(size, decode) for size in sizes for decode in draw.case.extra["kinds"]]
     # Each graph at its full size and then smaller, and at the end the first one again.
     steps = [(graph, tokens) for graph in graphs for tokens in (graph[0], max(1, graph[0] // 3))]
@@ -57,36 +67,29 @@ def graph_replay(draw: Draw) -> Calls:
         sequences = size if decode else max(len(queries) for queries, _ in lengths if max(queries) > 1 or size < 3) + 1
         fields: dict[str, Any] = {
             "mode": "replay",
-            "bucket": hal.Bucket(size, max(sequences, 2 - decode), width, decode),
+            "bucket": hal.Bucket(size, sequences if decode else max(sequences, 2), width, decode),
         }
         label = f"in a graph of {size} tokens"
-        if draw.op in BATCHED:
+        if draw.batched:
             yield draw.batch(*lengths[turn], label, blocks=blocks, **fields)
         else:
-            yield _unusual(draw, draw.call(tokens, label, source=source, **fields), turn)
-
-
-def _unusual(draw: Draw, call: Call, turn: int) -> Call:
-    """Every other call routes as unevenly as it can, and has a dead id."""
-    if "ids" in call.inputs and turn % 2 == 0:
-        call.inputs["ids"][:] = call.inputs["ids"][0].clone()
-        call.inputs["ids"][-1, -1] = -1
-    return call
+            yield _every_other_skewed(draw, draw.call(tokens, label, source=source, **fields), turn)
 
 
 @check(EVERY_OP, _capturable)
 def graph_trace(draw: Draw) -> Calls:
     """Under capture nothing syncs, launches and scalars ignore the data, and no scalar follows the token count."""
     draw.steady = True
-    source = ("x", "routing", "logits")[draw.case.index % 3]
+    source = draw.source(-draw.case.index)
     for first in _triples(draw):
         for decode in draw.case.extra["kinds"]:
             counts = [count for count in (first, first, first + 1, first + 2) if count <= draw.max_tokens] or [1, 1]
-            lengths = [draw.lengths(count - (turn == 1 and count > 1), decode) for turn, count in enumerate(counts)]
+            real = [max(count - 1, 1) if turn == 1 else count for turn, count in enumerate(counts)]  # one has padding
+            lengths = [draw.lengths(count, decode) for count in real]
             (width, blocks), other = _fitting(draw, lengths), draw.other()
             for turn, count in enumerate(counts):
-                if draw.op not in BATCHED:
-                    yield _unusual(draw, other.call(count, source=source, mode="trace"), turn)
+                if not draw.batched:
+                    yield _every_other_skewed(draw, other.call(count, source=source, mode="trace"), turn)
                     continue
                 call = other.batch(*lengths[turn], blocks=blocks, mode="trace", pad=count - sum(lengths[turn][0]))
                 assert call.sequences
@@ -100,3 +103,9 @@ def _triples(draw: Draw) -> list[int]:
     clear = [start for start in starts if start > 1 and not {start, start + 1} & set(draw.switches)]
     paths = {sum(start > switch for switch in draw.switches): start for start in reversed(clear)}
     return sorted(paths.values())
+
+
+def _every_other_skewed(draw: Draw, call: Call, turn: int) -> Call:
+    if turn % 2 == 0:
+        draw.suite.skew(call)
+    return call

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from typing import Any
 
-from hal_conformance._checks.registry import EVERY_OP, Calls, Variants, check, each, if_thorough
-from hal_conformance._draw import BATCHED, Draw
-from hal_conformance._scope import Scope
+from hal_conformance._checks.registry import (
+    BATCHED,
+    EVERY_OP,
+    Calls,
+    check,
+    each,
+    if_thorough,
+)
+from hal_conformance._draw import Draw
 
-_PAST_INT32 = 2**31 + 2**20
+PAST_INT32 = 2**31 + 2**20
 _TINY: dict[str, Any] = {
     "num_kv_heads": 1,
     "heads_per_kv_head": 2,
@@ -33,7 +38,7 @@ def high_blocks(draw: Draw) -> Calls:
 def far_blocks(draw: Draw) -> Calls:
     """A cache or state whose live part lies past element 2^31."""
     for call in draw.calls(5, "past element 2^31"):
-        yield replace(call, first_block=_PAST_INT32 // max(pool[0].numel() for pool in call.pools.values()))
+        yield replace(call, first_block=PAST_INT32 // max(pool[0].numel() for pool in call.pools.values()))
 
 
 @check(EVERY_OP, each(), full=True)
@@ -41,39 +46,7 @@ def far_rows(draw: Draw) -> Calls:
     """An input, and then a weight, whose last row lies past element 2^31."""
     yield draw.call(3, view="far")
     other = draw.other()
-    first = next((name for name in ("w13", "weight") if name in other.weights), None)
-    if first and other.weights[first].dim() > 1:
+    first = next((name for name, weight in other.spec.tensors().items() if weight.kind == "matrix"), None)
+    if first:
         other.build = replace(other.build, weights={first: other.weights[first], **other.weights}, view="far")
         yield other.call(draw.fit(9))
-
-
-def _many_experts(scope: Scope) -> Variants:
-    shape = {"num_experts": 2, "top_k": 2, "hidden_size": 4096, "intermediate_size": 1024}
-    for name, spec in scope.combinations(["quant"], shape, {"has_expert_map": False}):
-        copies = _PAST_INT32 // math.prod(spec.tensors()["w13"].shape) + 2
-        if scope.claims.native and scope.space.contains(spec.replace(num_experts=spec.num_experts * copies)):
-            yield name, spec, {"copies": copies}
-
-
-@check(("experts",), _many_experts, full=True)
-def far_experts(draw: Draw) -> Calls:
-    """Contiguous weights of more than 2^31 elements, of which the last experts are used."""
-    draw.build.expert_copies = draw.case.extra["copies"]
-    yield from draw.calls(5)
-
-
-def _many_rows(scope: Scope) -> Variants:
-    shape = {"num_experts": 8, "top_k": 8, "hidden_size": 4096, "intermediate_size": 4, "out_features": 1 << 15}
-    spec = scope.solve({**shape, "in_features": 8, "max_tokens": 1 << 17})
-    if spec is not None and scope.claims.native and scope.is_thorough:
-        traits = spec.traits()
-        tokens = _PAST_INT32 // (traits.get("out_features") or traits["top_k"] * traits["hidden_size"]) + 16
-        if tokens + 8 <= spec.max_tokens:
-            yield "", spec, {"tokens": tokens}
-
-
-@check(("experts", "moe", "linear"), _many_rows, full=True)
-def many_rows(draw: Draw) -> Calls:
-    """Tokens x top_k x width above 2^31, of which the last rows are checked."""
-    tokens = draw.case.extra["tokens"]
-    yield draw.call(8, f"the last rows of {tokens}", copies=-(-tokens // 8), source="routing")

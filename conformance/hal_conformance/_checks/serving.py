@@ -5,8 +5,18 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from hal_conformance._checks.registry import EVERY_OP, Calls, Variants, check, each, if_thorough, unless_light, varied
-from hal_conformance._draw import BATCHED, Draw
+from hal_conformance._checks.registry import (
+    BATCHED,
+    EVERY_OP,
+    Calls,
+    Variants,
+    check,
+    each,
+    if_thorough,
+    unless_light,
+    varied,
+)
+from hal_conformance._draw import Draw
 from hal_conformance._jobs import View
 from hal_conformance._scope import Scope
 
@@ -21,24 +31,6 @@ _BATCH_KINDS = {
     "single tokens first": [([1, 1, 7], [12, 40, 3])],
     "single tokens last": [([7, 1, 1], [0, 40, 12])],
 }
-# Fields that no limit names: the value that the first op has, and its neighbour's.
-_CONSTANTS: dict[str, tuple[Any, Any]] = {
-    "eps": (1e-6, 0.25),
-    "limit": (1.25, 0.5),
-    "alpha": (1.702, 1.0),
-    "softmax_scale": (0.09, 0.6),
-    "theta": (1e4, 500.0),
-    "factor": (8.0, 2.5),
-    "original_max_position": (256, 1000),
-    "beta_fast": (32.0, 6.0),
-    "beta_slow": (1.0, 4.0),
-    "truncate": (True, False),
-    "attention_factor": (None, 0.8),
-    "low_freq_factor": (1.0, 3.0),
-    "high_freq_factor": (4.0, 16.0),
-}
-# With one of these changed, a call's tensors have other shapes or dtypes.
-_RESHAPING = ("dtype", "state_dtype", "projected", "output_gate", "rope", "mrope")
 
 
 @check(BATCHED, unless_light(varied(**_SMALL)))
@@ -62,12 +54,12 @@ def same_lengths(draw: Draw) -> Calls:
 
 
 def _neighbourhoods(scope: Scope) -> Variants:
-    constants = {name: pair[0] for name, pair in _CONSTANTS.items()}
+    constants = {name: pair[0] for name, pair in scope.suite.constants.items()}
     for index, options in enumerate(scope.each_value):
         wishes = {**_SMALL, **constants, **options}
         if (spec := scope.solve(wishes)) is None:
             continue
-        changes = [(name, pair[1]) for name, pair in _CONSTANTS.items()]
+        changes = [(name, pair[1]) for name, pair in scope.suite.constants.items()]
         if index == 0:
             changes += [(name, value) for name, values in scope.space.options.items() for value in values]
         near = {scope.solve({**wishes, name: value}): name for name, value in changes}
@@ -80,12 +72,11 @@ def neighbours(draw: Draw) -> Calls:
     """Ops that differ in one field, on one batch as a model's layers are: a cache's key must have every field."""
     first = draw.call(4)
     yield first
-    # Limits can make a size change along with an option.
-    shaping = {*_RESHAPING, *draw.spec.sizes} - {"rotary_dim"}
+    shaping = draw.suite.shaping_traits(draw.spec)  # limits can make a size change along with an option
     for name, spec in draw.case.extra["others"]:
         other, label = draw.other(spec), f"an op with another {name}, {spec!r}"
         traits = (spec.traits(), draw.spec.traits())
-        if draw.op in BATCHED and all(traits[0].get(trait) == traits[1].get(trait) for trait in shaping):
+        if draw.batched and all(traits[0].get(trait) == traits[1].get(trait) for trait in shaping):
             yield replace(first, build=other.build, label=f"{label}, {first.label}")
         else:
             yield other.call(4, label)
@@ -96,8 +87,8 @@ def one_strided(draw: Draw) -> Calls:
     """One tensor is strided and the rest are contiguous, so a fast path must look at each."""
     draw.steady = True
     views: list[View] = ["rows", "columns"]
-    for source in ("logits", "routing") if draw.op == "moe" else ("",):
-        draw.form = 0  # the form in which a norm has a residual
+    for source in draw.sample.sources[1:] or draw.sample.sources:
+        draw.form = 0  # the form with every optional input
         call = draw.call(5, source=source)
         for name in call.inputs:
             yield from (replace(call, view=view, only=name) for view in views)

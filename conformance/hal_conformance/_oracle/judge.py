@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import pickle
+from dataclasses import replace
 
 import torch
 
 from hal_conformance._cases import Case
-from hal_conformance._checks import CHECKS
+from hal_conformance._checks import checks_of
 from hal_conformance._draw import Draw
-from hal_conformance._jobs import Call, Outcome, as_bytes, dumps
-from hal_conformance._oracle.compare import Findings, compare
-from hal_conformance._oracle.reference import Expected, expect, measure_sensitivity
-from hal_conformance._oracle.sharding import job_of_rank, rows_of_rank
+from hal_conformance._jobs import Call, Outcome
+from hal_conformance._oracle.compare import Expected
+from hal_conformance._oracle.reference import expect, measure_sensitivity
 from hal_conformance._oracle.traces import compare_traces
+from hal_conformance._oracle.values import Findings
+from hal_conformance._pickling import as_bytes, dumps
+from hal_conformance._suite import Suite, suite_of
 
 # Above this share of its tolerance, a result gets this many rounds of jitter: a few may come out low by chance.
 _ROUNDS = ((0.6, 2), (0.8, 24))
@@ -29,13 +32,13 @@ class Oracle:
 
     def prepare(self, case: Case, seed: int) -> list[bytes]:
         """The job of each rank."""
-        calls = self._calls = list(CHECKS[case.check].make(Draw(case, seed)))
+        calls = self._calls = list(checks_of(case.claims.op)[case.check].make(Draw(case, seed)))
         self._host_lengths = case.claims.host_lengths
         if not calls:
             raise ValueError(f"{case.id} makes no call")
         if case.world_size == 1:
             return [dumps(calls)]
-        return [dumps(job_of_rank(calls, rank)) for rank in range(case.world_size)]
+        return [dumps(_job_of_rank(calls, rank)) for rank in range(case.world_size)]
 
     def compute(self) -> None:
         self._expected = expect(self._calls)
@@ -50,10 +53,9 @@ class Oracle:
                 if found.error is not None:
                     total.measured(found.error)
                 problems = outcome.problems + found.problems or _changed_bits(call, outcomes)
-                where = (
-                    f"rank {rank}, " * (call.build.grid != (1, 1))
-                    + f"call {number} of {len(self._calls)} ({_title(call)})"
-                )
+                where = f"call {number} of {len(self._calls)} ({_title(call)})"
+                if call.build.grid != (1, 1):
+                    where = f"rank {rank}, {where}"
                 total.problems += [f"{where}: {problem}" for problem in problems]
             for build in dict.fromkeys(call.build for call in outcomes if call.mode == "trace" and not total.problems):
                 traced = [pair for pair in outcomes.items() if pair[0].build is build]
@@ -64,20 +66,34 @@ class Oracle:
         """Sensitivity takes most of the time and only widens a tolerance, so it is measured only where it matters."""
 
         def findings(calls: list[Call]) -> dict[Call, Findings]:
-            return {c: compare(c, outcomes[c], self._expected[c], rows_of_rank(c, rank)) for c in calls}
+            return {c: _suite(c).compare(c, outcomes[c], self._expected[c], c.rows_of_rank(rank)) for c in calls}
 
         found = findings([call for call, outcome in outcomes.items() if outcome.results and call in self._expected])
         for doubt, rounds in _ROUNDS:
-            measurable = (call for call in found if call.build.spec.op != "router" and not call.cancels)
+            measurable = (call for call in found if _suite(call).has_sensitivity and not call.cancels)
             if doubtful := [call for call in measurable if doubt < (found[call].error or 0) < _BEYOND_ROUNDING]:
                 measure_sensitivity(doubtful, self._expected, rounds)
                 found |= findings(doubtful)
         return found
 
 
+def _suite(call: Call) -> Suite:
+    return suite_of(call.build.spec.op)
+
+
+def _job_of_rank(calls: list[Call], rank: int) -> list[Call]:
+    builds = {build: suite_of(build.spec.op).build_of_rank(build, rank) for build in {call.build for call in calls}}
+    job = []
+    for call in calls:
+        inputs = {name: value[call.rows_of_rank(rank)] for name, value in call.inputs.items()}
+        job.append(replace(call, build=builds[call.build], inputs=inputs))
+    return job
+
+
 def _title(call: Call) -> str:
     views = [(call.view, call.only or "inputs"), (call.build.view, call.build.only or "weights")]
-    notes = [call.mode] * (call.mode != "eager") + [f"{view} {what}" for view, what in views if view != "plain"]
+    notes = [] if call.mode == "eager" else [str(call.mode)]
+    notes += [f"{view} {what}" for view, what in views if view != "plain"]
     return ", ".join([call.label, *notes])
 
 

@@ -3,37 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import hal
-from hal_conformance._invoke import invoke
-from hal_conformance._jobs import Build, Call, block_size_of
+from hal.ops.registry import sample_of
+from hal_conformance._jobs import Build, Call, Tensors
+from hal_conformance._oracle.compare import Expected
+from hal_conformance._suite import suite_of
 
 _JITTER = 2.0**-9
 # About a fifth of a step, for a row whose largest element is four times its median.
 _INT8_JITTER = 0.006
-# A choice must not move with the jitter.
-_EXACT = ("logits", "selection_bias")
-
-Values = dict[str, Tensor]
-
-
-@dataclass
-class Expected:
-    """Results and pools by name, with each element's change per unit of relative jitter in the inputs."""
-
-    values: Values
-    sensitivity: Values = field(default_factory=dict)
-
-
-@cache
-def reference() -> hal.Backend:
-    return hal.get_backend("reference")
 
 
 def expect(calls: list[Call]) -> dict[Call, Expected]:
@@ -46,11 +29,12 @@ def measure_sensitivity(wanted: list[Call], expected: dict[Call, Expected], roun
     followers = [*list(expected)[1:], None]
     calls = [c for c, after in zip(expected, followers, strict=True) if c in wanted or (after and after.chained)]
     generator = torch.Generator().manual_seed(0)
-    quantises = all("w8a8" in call.build.spec.traits().values() for call in calls)
+    quantises = all(sample_of(call.build.spec).coarsest_format().quantizes_inputs for call in calls)
+    exact_names = {name for call in calls for name in suite_of(call.build.spec.op).exact}
 
     def jitter(name: str, tensor: Tensor) -> Tensor:
         """Each element alone, as rounding an input does, and each row together, as rounding a dot product does."""
-        if name in _EXACT:
+        if name in exact_names:
             return tensor
         noise = torch.randn(tensor.shape, generator=generator)
         if tensor.dim() > 1:
@@ -68,24 +52,24 @@ def measure_sensitivity(wanted: list[Call], expected: dict[Call, Expected], roun
             expected[call].sensitivity[name] = moves.square().mean(0).sqrt() / _JITTER
 
 
-def _run(calls: list[Call], change: Callable[[str, Tensor], Tensor]) -> dict[Call, Values]:
-    def widen(tensors: Mapping[str, Tensor]) -> Values:
+def _run(calls: list[Call], change: Callable[[str, Tensor], Tensor]) -> dict[Call, Tensors]:
+    def widen(tensors: Mapping[str, Tensor]) -> Tensors:
         return {name: change(name, t.float()) if t.is_floating_point() else t for name, t in tensors.items()}
 
     ops: dict[Build, Any] = {}
-    found: dict[Call, Values] = {}
-    before: Values = {}
+    found: dict[Call, Tensors] = {}
+    before: Tensors = {}
     for call in calls:
         build = call.build
         if build not in ops:
-            ops[build] = reference().build(_in_float32(build.spec), **widen(build.weights))
+            ops[build] = suite_of(build.spec.op).build_reference(_in_float32(build.spec), widen(build.weights))
         inputs, pools = widen(call.inputs), widen(call.pools)
         if call.chained:
-            inputs, pools = widen({"q": before["q"]}), widen({name: before[name] for name in "kv"})
+            inputs, pools = (widen({name: before[name] for name in names}) for names in (call.chained, call.pools))
         pools = {name: pool.clone() for name, pool in pools.items()}
-        holder = hal.KVCache(**pools) if "k" in pools else hal.DeltaNetState(**pools) if pools else None
-        batch = call.sequences.create(block_size_of(build.spec)) if call.sequences else None
-        before = found[call] = invoke(ops[build], inputs, holder, batch) | pools
+        sample: Any = sample_of(build.spec)
+        state = (sample.wrap(ops[build], pools), call.sequences.create()) if call.sequences else ()
+        before = found[call] = sample.call(ops[build], inputs, *state) | pools
     return found
 
 
@@ -93,6 +77,5 @@ def _in_float32(spec: Any) -> Any:
     """The reference computes in float64 and rounds to the spec's dtype, which must not be the 16-bit one."""
     fields = dict(spec)
     changes: dict[str, Any] = {name: _in_float32(part) for name, part in fields.items() if isinstance(part, hal.Spec)}
-    changes |= {name: torch.float32 for name in ("dtype", "state_dtype") if name in fields}
-    changes |= {"cache_layout": None} if "cache_layout" in fields else {}
+    changes |= {name: torch.float32 for name, value in fields.items() if value in (torch.float16, torch.bfloat16)}
     return spec.replace(max_tokens=None, capture=False, **changes)

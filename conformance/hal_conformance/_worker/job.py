@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 import hal
+from hal.ops.registry import sample_of
 from hal.vendor import Tape
-from hal_conformance._invoke import invoke
-from hal_conformance._jobs import Build, Call, Outcome, as_bytes, view_of
+from hal_conformance._jobs import Build, Call, Outcome, view_of
+from hal_conformance._pickling import as_bytes
 from hal_conformance._worker.memory import Allocations, Guarded, NoRoom, place
 from hal_conformance._worker.rival import rivalling
 from hal_conformance._worker.staging import Pool, stage_batch, stage_pool
@@ -99,8 +100,10 @@ class Job:
     ) -> dict[str, Tensor]:
         def step(*arguments: Any) -> dict[str, Tensor]:
             tensors = dict(zip(inputs, arguments, strict=False))
-            return invoke(built.op, tensors, holder, arguments[-1] if batch else None, call.exchange)
+            state = (holder, arguments[-1]) if batch else ()
+            return sample.call(built.op, tensors, *state, **call.keywords)
 
+        sample = sample_of(built.op.spec)
         arguments = [*inputs.values(), batch] if batch else [*inputs.values()]
         if call.mode == "trace":
             for _ in range(2):  # the first is the warm-up
@@ -110,7 +113,7 @@ class Job:
             return {}
         if call.bucket is None:
             return step(*arguments)
-        key = (call.bucket, call.exchange, *inputs)
+        key = (call.bucket, *call.keywords.items(), *inputs)
         if key not in built.runners:
             built.runners[key] = hal.GraphRunner(self._backend, step, [call.bucket])
             built.runners[key].prepare(*arguments)
@@ -124,9 +127,9 @@ class Job:
         backend, spec, weights = self._backend, build.spec, build.weights
         if build.kernel:
             backend = backend.with_kernel(build.kernel, op=spec.op)
-        if build.expert_copies > 1:
-            spec = spec.replace(num_experts=spec.num_experts * build.expert_copies)
-            guards = {name: _at_the_end(name, w, build.expert_copies, backend.device) for name, w in weights.items()}
+        if build.enlarged:
+            spec = build.enlarged
+            guards = {name: _at_the_end(name, value, spec, backend.device) for name, value in weights.items()}
         else:
             guards = {
                 name: place(f"weight {name}", value, backend.device, view_of(build, name), turn)
@@ -135,7 +138,7 @@ class Job:
         groups = self._groups(build.grid)
         with self._allocations:
             op = backend.build(spec, **{name: guard.views[0] for name, guard in guards.items()}, **groups)
-        if build.expert_copies == 1:
+        if not build.enlarged:
             returned = op.weights()
             outcome.problems += [
                 f"op.weights() does not give {name} back as build got it; override Kernel.weights"
@@ -149,9 +152,9 @@ class Job:
         values = dict(call.inputs)
         if call.chained:
             self._inputs = {}
-            return {"q": self._latest["q"]}
-        if call.build.expert_copies > 1:
-            values["ids"] = values["ids"] + call.build.spec.num_experts * (call.build.expert_copies - 1)
+            return {name: self._latest[name] for name in call.chained}
+        for name, offset in call.offsets.items():
+            values[name] = values[name] + offset
         if call.copies > 1:
             values = {name: value.expand(call.copies, *value.shape).flatten(0, 1) for name, value in values.items()}
         if call.reuses_memory:
@@ -167,11 +170,14 @@ class Job:
     def _stage_pool(self, call: Call, built: _Built) -> Pool | None:
         if call.chained:
             assert self._pool
-            return replace(self._pool, holder=built.op.wrap_cache(self._pool.holder.k, self._pool.holder.v))
+            sample: Any = sample_of(built.op.spec)
+            return replace(self._pool, holder=sample.wrap(built.op, self._pool.tensors))
         if not call.pools:
             return None
-        pool = built.pool if call.bucket else self._pool if call.reuses_memory else None
-        self._pool = pool = pool or stage_pool(call, built.op, self._backend)
+        pool = self._pool if call.reuses_memory else None
+        if call.bucket:
+            pool = built.pool
+        self._pool = pool = pool or stage_pool(call, built.op)
         if call.bucket:
             built.pool = pool
         pool.fill(call.pools)
@@ -193,9 +199,10 @@ class Job:
         return [f"it overwrote {title}; a result must not alias scratch memory" for title in changed[:1]]
 
 
-def _at_the_end(name: str, value: Tensor, copies: int, device: torch.device) -> Guarded:
-    """A tensor `copies` times as long, of which only the end is written."""
-    guarded = Guarded(f"weight {name}", value.dtype, device, copies * value.numel())
-    guarded.view((copies * len(value), *value.shape[1:]), value.stride())[-len(value) :].copy_(value)
+def _at_the_end(name: str, value: Tensor, spec: Any, device: torch.device) -> Guarded:
+    """A tensor as long as `spec` wants it, of which only the end is written."""
+    shape = spec.tensors()[name].shape
+    guarded = Guarded(f"weight {name}", value.dtype, device, shape[0] * value[0].numel())
+    guarded.view(shape, value.stride())[-len(value) :].copy_(value)
     guarded.remember()
     return guarded

@@ -13,7 +13,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from hal.vendor import is_capturing
-from hal_conformance._jobs import View, as_bytes
+from hal_conformance._jobs import View
+from hal_conformance._pickling import as_bytes
 
 _GUARD_BYTES = 4096
 _LARGEST_WATCHED_BYTES = 1 << 26

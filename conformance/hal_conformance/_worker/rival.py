@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import hal
-from hal_conformance._invoke import invoke
+from hal.ops.registry import sample_of
 from hal_conformance._jobs import Call
 from hal_conformance._worker.staging import stage_batch, stage_pool
 
@@ -19,16 +19,18 @@ from hal_conformance._worker.staging import stage_batch, stage_pool
 def rivalling(call: Call, op: Any, backend: hal.Backend) -> Iterator[None]:
     """Repeat `call` until the block ends, and then raise whatever it raised."""
     inputs = {name: value.to(backend.device) for name, value in call.inputs.items()}
-    pool = stage_pool(call, op, backend) if call.pools else None
-    if pool:
+    sample = sample_of(op.spec)
+    state = []
+    if call.sequences:
+        pool = stage_pool(call, op)
         pool.fill(call.pools)
-    batch = stage_batch(call, backend.device, True)[0] if call.sequences else None
+        state = [pool.holder, stage_batch(call, backend.device, True)[0]]
     started, finished = threading.Event(), threading.Event()
 
     def repeat() -> None:
         started.set()
         while not finished.is_set():
-            invoke(op, inputs, pool and pool.holder, batch)
+            sample.call(op, inputs, *state)
 
     interval = sys.getswitchinterval()
     with ThreadPoolExecutor(1) as executor:

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 import hal
-from hal_conformance._jobs import Call, block_size_of
+from hal.ops.registry import sample_of
+from hal_conformance._jobs import Call
+from hal_conformance._suite import suite_of
 from hal_conformance._worker.memory import Guarded, place, span_of
 
 _BATCH_TENSORS = ("query_start", "kv_lens", "block_table", "slots", "positions", "state_slots")
@@ -31,35 +33,20 @@ class Pool:
             guard.remember()
 
 
-def stage_pool(call: Call, op: Any, backend: hal.Backend) -> Pool:
-    if "k" in call.pools:
-        k, v, guards = _cache(call, getattr(op.spec, "attention", op.spec), backend)
-        holder = op.wrap_cache(k, v) if op.spec.op == "attention" else hal.KVCache(k, v)
-        return Pool(holder, {"k": k[call.first_block :], "v": v[call.first_block :]}, guards)
-    model, tensors, guards = op.new_state(2), {}, []
+def stage_pool(call: Call, op: Any) -> Pool:
+    sample: Any = sample_of(op.spec)
+    tensors, guards = suite_of(op.spec.op).lay_out_pool(call, op.device) or _apart(call, op, sample)
+    used = {name: tensor[call.first_block :] for name, tensor in tensors.items()}
+    return Pool(sample.wrap(op, tensors), used, guards)
+
+
+def _apart(call: Call, op: Any, sample: Any) -> tuple[dict[str, Tensor], list[Guarded]]:
+    model, tensors, guards = sample.new_pool(op, 2), {}, []
     for name, value in call.pools.items():
         shape, strides = (call.first_block + len(value), *value.shape[1:]), getattr(model, name).stride()
-        guards.append(Guarded(f"state.{name}", value.dtype, op.device, span_of(shape, strides)))
+        guards.append(Guarded(f"{sample.pool_name}.{name}", value.dtype, op.device, span_of(shape, strides)))
         tensors[name] = guards[-1].view(shape, strides)
-    used = {name: tensor[call.first_block :] for name, tensor in tensors.items()}
-    return Pool(hal.DeltaNetState(**tensors), used, guards)
-
-
-def _cache(call: Call, spec: hal.AttentionSpec, backend: hal.Backend) -> tuple[Tensor, Tensor, list[Guarded]]:
-    blocks, size, heads, dim = shape = (call.first_block + len(call.pools["k"]), *call.pools["k"].shape[1:])
-    elements = blocks * size * heads * dim
-    if spec.cache_layout == "strided":
-        # As engines do: K and V share each block, here in different orders and with room to spare.
-        half = size * heads * (dim + 8)
-        k_strides, v_strides = (2 * half, heads * (dim + 8), dim + 8, 1), (2 * half, dim, size * dim, 1)
-        both = Guarded("the cache", spec.dtype, backend.device, blocks * 2 * half)
-        return both.view(shape, k_strides), both.view(shape, v_strides, half), [both]
-    model = backend.with_kernel("portable").build(spec.replace(has_sinks=False)).new_cache(2)
-    if spec.cache_layout == "stacked":
-        both = Guarded("the cache", spec.dtype, backend.device, 2 * elements)
-        return both.view(shape, model.k.stride()), both.view(shape, model.v.stride(), elements), [both]
-    k, v = (Guarded(f"cache.{name}", spec.dtype, backend.device, elements) for name in "kv")
-    return k.view(shape, model.k.stride()), v.view(shape, model.v.stride()), [k, v]
+    return tensors, guards
 
 
 def stage_batch(
@@ -68,7 +55,7 @@ def stage_batch(
     """Each of the batch's tensors goes into the one of `buffers` that has its name and shape, or a new one."""
     sequences = call.sequences
     assert sequences
-    batch = sequences.create(block_size_of(call.build.spec), call.first_block)
+    batch = sequences.shifted(call.first_block).create()
     spare = sequences.spare_block
     if spare is not None:
         batch = _as_an_engine_would(batch, spare, needs_host)

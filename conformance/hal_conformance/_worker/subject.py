@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import hal
-from hal_conformance._jobs import dumps
+from hal_conformance._pickling import dumps
 from hal_conformance._worker.job import Job
 from hal_conformance._worker.memory import NoRoom
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hal.core.spec import Weight
+from hal.formats.matrix import Matrix
 from hal.ops.experts.spec import ExpertsSpec
 from hal.ops.linear.sample import decoded
 from hal.ops.sample import Baselines, Cost, Run, Sample, Shape, Tensors
@@ -57,14 +58,17 @@ class ExpertsSample(Sample[ExpertsSpec]):
         return Cost(len(ids.unique()) * size, 2 * ids.numel() * products)
 
     def baselines(self, op: Any, weights: Tensors, arguments: tuple[Any, ...]) -> Baselines:
-        return {"torch loop": partial(loop_over_experts, weights)}
+        stacks = [Matrix.find(weights, name, self.spec.quant) for name in ("w13", "w2")]
+        networks = [[stack.expert(index) for stack in stacks] for index in range(self.spec.num_experts)]
+        return {"torch loop": partial(_loop, networks)}
 
 
-def loop_over_experts(weights: Tensors, x: Tensor, shares: Tensor, ids: Tensor) -> Tensor:
+def _loop(networks: list[list[Matrix]], x: Tensor, shares: Tensor, ids: Tensor) -> Tensor:
     out = torch.zeros_like(x)
     for expert in ids.unique().tolist():
         tokens, choices = (ids == expert).nonzero(as_tuple=True)
-        gate, up = F.linear(x[tokens], decoded(weights, "w13", x.dtype, expert)).chunk(2, -1)
-        y = F.linear(F.silu(gate) * up, decoded(weights, "w2", x.dtype, expert))
+        w13, w2 = networks[expert]
+        gate, up = F.linear(x[tokens], decoded(w13, x.dtype)).chunk(2, -1)
+        y = F.linear(F.silu(gate) * up, decoded(w2, x.dtype))
         out.index_add_(0, tokens, y * shares[tokens, choices, None].to(x.dtype))
     return out

@@ -6,6 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hal.formats.format import FLOAT
+from hal.formats.int8 import Int8
+from hal.formats.matrix import Matrix
 from hal.ops.linear.spec import LinearSpec
 from hal.ops.sample import Baselines, Cost, Sample, Shape, Tensors
 
@@ -27,10 +30,14 @@ class LinearSample(Sample[LinearSpec]):
         return Cost(weights["weight"].nbytes, 2 * products)
 
     def baselines(self, op: Any, weights: Tensors, arguments: tuple[Any, ...]) -> Baselines:
-        return {"torch": lambda x: F.linear(x, decoded(weights, "weight", x.dtype))}
+        matrix = Matrix.find(weights, "weight", self.spec.quant)
+        return {"torch": lambda x: F.linear(x, decoded(matrix, x.dtype))}
 
 
-def decoded(weights: Tensors, name: str, dtype: torch.dtype, expert: Any = ...) -> Tensor:
+def decoded(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     """A matrix as a model without kernels for its format gets it: decoded for each use."""
-    matrix, scale = weights[name][expert], weights.get(f"{name}_scale")
-    return matrix if scale is None else matrix.to(dtype) * scale[expert, :, None].to(dtype)
+    if matrix.format is FLOAT:
+        return matrix.values
+    if isinstance(matrix.format, Int8):  # with no pass in float32, which would slow the baseline
+        return matrix.values.to(dtype) * matrix.parts["scale"][:, None].to(dtype)
+    return matrix.decode().to(dtype)

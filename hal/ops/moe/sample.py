@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hal.core.random import Random
 from hal.core.spec import Weight
-from hal.ops.experts.sample import ExpertsSample, loop_over_experts
+from hal.ops.experts.sample import ExpertsSample
 from hal.ops.moe.spec import MoE, MoESpec
 from hal.ops.router.sample import RouterSample, softmax_routing
 from hal.ops.sample import Baselines, Cost, Run, Sample, Shape, Tensors
@@ -64,7 +64,8 @@ class MoESample(Sample[MoESpec]):
 
     def baselines(self, op: Any, weights: Tensors, arguments: tuple[Any, ...]) -> Baselines:
         router_weight = weights["router_weight"].float()
-        return {"torch loop": lambda x: loop_over_experts(weights, x, *self._route(router_weight, x))}
+        loop = self.experts.baselines(op, weights, arguments)["torch loop"]
+        return {"torch loop": lambda x: loop(x, *self._route(router_weight, x))}
 
     def _route(self, router_weight: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         return softmax_routing(F.linear(x.float(), router_weight), self.spec.router.top_k)

@@ -93,7 +93,8 @@ def smallest_call(op: str, backend: Backend, options: Options) -> Callable[[], o
 
 def _case(op: Op[Any, Any], weights: Tensors, name: str, step: Step) -> Case:
     sample = sample_of(op.spec)
-    operands = torch.int8 if op.spec.traits().get("quant") == "w8a8" else None
+    weight_format = sample.coarsest_format()
+    operands = weight_format.grids["values"].dtype if weight_format.quantizes_inputs else None
 
     def afresh() -> Draw:
         arguments = sample_call(op, step.tokens, sequences=step.sequences, context=step.context).args

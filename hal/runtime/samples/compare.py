@@ -6,18 +6,18 @@ from typing import Any
 from torch import Tensor
 
 from hal.core.spec import Spec
+from hal.ops.registry import sample_of
 
 # Largest error over the result's RMS. A wrong index or layout gives about 1; rounding stays well below these.
 _TOLERANCES = {"float32": 2e-4, "float16": 1.5e-2, "bfloat16": 1e-1}
-_INT8_ACTIVATION_TOLERANCE = 1.5e-1
+_QUANTIZED_INPUT_UNITS = 25.6  # as many rounding units as bfloat16 gets
 
 
 def compare_samples(spec: Spec[Any], got: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> str | None:
     """How two results of `run_sample` differ by more than rounding, or None."""
     traits = spec.traits()
     tolerance = max(_TOLERANCES[str(traits.get(name) or "float32")] for name in ("dtype", "state_dtype"))
-    if "w8a8" in (traits.get("quant"), traits.get("shared_quant")):
-        tolerance = _INT8_ACTIVATION_TOLERANCE
+    tolerance = max(tolerance, _QUANTIZED_INPUT_UNITS * sample_of(spec).coarsest_format().rounding_unit)
     for name, want in expected.items():
         found = got[name]
         if (found.shape, found.dtype) != (want.shape, want.dtype):

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import hal
-from hal_conformance._jobs import dtype_of
-from hal_conformance._oracle.reference import reference
+from hal_conformance._jobs import Tensors
+from hal_conformance._oracle.compare import reference
 from hal_conformance._tolerances import tolerance
 
-Tensors = Mapping[str, Tensor]
 _SMALLEST_SCORE = 1e-18  # the root of a softplus that may have flushed to zero
 
 
@@ -63,7 +61,7 @@ def _logits(spec: Any, tensors: Tensors, x: Tensor) -> tuple[Tensor, Tensor]:
     """The logits, and how far float32 sums and rounding before and after the bias can move them."""
     x, weight = x.double(), tensors["router_weight"].double()
     product, bias = x @ weight.T, tensors.get("logit_bias", torch.zeros(())).double()
-    rounding = torch.finfo(spec.router_dtype or dtype_of(spec)).eps
+    rounding = torch.finfo(spec.router_dtype or spec.experts.dtype).eps
     summing = tolerance("float32") * (x.square() @ weight.square().T).sqrt()
     return product + bias, rounding * (product.abs() + bias.abs()) + summing
 
@@ -72,7 +70,7 @@ def _score_range(spec: hal.RouterSpec, logits: Tensor, error: Tensor) -> tuple[T
     if spec.scoring != "softmax":
         return scores_of(spec, logits - error), scores_of(spec, logits + error)
     # The denominator is common to a row, so it matters only against a bias.
-    reach = error + error.amax(1, keepdim=True) * spec.has_selection_bias
+    reach = error + error.amax(1, keepdim=True) if spec.has_selection_bias else error
     scores = scores_of(spec, logits)
     return scores * (-reach).exp(), scores * reach.exp()
 

@@ -1,24 +1,58 @@
-"""Paged attention, RoPE and the KV store."""
+"""Paged attention."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from hal_conformance._checks.registry import Calls, Variants, check, each, if_thorough, in_16_bits, unless_light
+import hal
+from hal_conformance._checks.registry import (
+    Calls,
+    Check,
+    Variants,
+    check,
+    each,
+    if_thorough,
+    in_16_bits,
+    unless_light,
+    varied,
+)
+from hal_conformance._checks.sizes import THIN
 from hal_conformance._draw import Draw
 from hal_conformance._jobs import Call
+from hal_conformance._picker import Picker
 from hal_conformance._scope import Scope
+from hal_conformance._suite import table
+from hal_conformance.ops._cache import CACHED, HEADS, SMALL, CacheSuite, pick_attention
 
-_ATTENTION = ("attention",)
-_SMALL: dict[str, Any] = {"num_kv_heads": 1, "heads_per_kv_head": 4, "head_dim": 32}
+_OWN: list[Check] = []
 _NEEDLE_SCORE = 8.0
 # As large as float32 can carry through a log-sum-exp within each dtype's tolerance.
 _EXTREME_SCORES = {torch.float32: 110.0, torch.float16: 2000.0, torch.bfloat16: 60000.0}
+
+
+class AttentionSuite(CacheSuite):
+    checks = (CACHED, _OWN)
+    awkward = table(
+        HEADS,
+        *[(2, 3, 32, 16), (1, 2, 40, 8), (3, 1, 96, 32), (1, 8, 128, 16), (2, 2, 64, 128), (2, 5, 80, 5)],
+        *[(1, 17, 16, 64), (4, 4, 256, 16), (2, 1, 7, 1), (8, 2, 72, 48), (1, 33, 24, 256), (1, 2, 264, 16)],
+    )
+    lopsided = table(HEADS, (8, 16, 64, 16), (40, 1, 16, 16), (1, 128, 16, 16), (1, 2, 576, 16), (1, 2, 16, 1056))
+    numbers = {"window": (None, 200, 1, 7, 32), "softcap": (None, 1.5)}
+    constants = {"softmax_scale": (0.09, 0.6)}
+    copied = ("k", "v")
+
+    def make_spec(self, pick: Picker) -> hal.AttentionSpec:
+        options = pick.options("causal", "softcap", "has_sinks")
+        window = pick.option("window") if options["causal"] else None
+        return pick_attention(pick, window=window, scale=pick.free("softmax_scale", None, 0.09, 0.6), **options)
+
+
+SUITE = AttentionSuite()
 
 
 def fitted(draw: Draw, queries: list[int], keys: list[int], label: str) -> Call:
@@ -56,7 +90,7 @@ def aim(draw: Draw, call: Call) -> Call:
     return call
 
 
-@check(_ATTENTION, each("causal", "window", **_SMALL))
+@check(_OWN, each("causal", "window", **SMALL))
 def mask_edges(draw: Draw) -> Calls:
     """Each query singles out a key just inside or outside its mask, or on a block's edge."""
     size, window = min(draw.spec.block_size, draw.effort.keys // 2), draw.spec.window or 5
@@ -68,7 +102,7 @@ def mask_edges(draw: Draw) -> Calls:
     yield aim(draw, fitted(draw, [3, 3], [size + 3, 38], "aimed queries"))
 
 
-@check(_ATTENTION, each("dtype", "window", "has_sinks", **_SMALL))
+@check(_OWN, each("dtype", "window", "has_sinks", **SMALL))
 def long_context(draw: Draw) -> Calls:
     """Long and short sequences together, so that some splits of the keys are empty or wholly masked."""
     longest = draw.effort.keys - draw.case.index * 7
@@ -78,13 +112,13 @@ def long_context(draw: Draw) -> Calls:
     yield fitted(draw, [draw.fit(20) - 2, 1], [longest // 2, 3], "")
 
 
-@check(_ATTENTION, if_thorough(each(num_kv_heads=1, heads_per_kv_head=2, head_dim=16)))
+@check(_OWN, if_thorough(each(num_kv_heads=1, heads_per_kv_head=2, head_dim=16)))
 def very_long_context(draw: Draw) -> Calls:
     """More keys than 16 bits can count."""
     yield aim(draw, fitted(draw, [1, 1], [66_000, 2], "aimed queries"))
 
 
-@check(_ATTENTION, each("dtype", "softcap", "has_sinks", **_SMALL))
+@check(_OWN, each("dtype", "softcap", "has_sinks", **SMALL))
 def extreme_scores(draw: Draw) -> Calls:
     """Scores and sinks far above and below what an exponential can hold."""
     spec = draw.spec
@@ -101,7 +135,7 @@ def extreme_scores(draw: Draw) -> Calls:
         yield replace(call, cancels=True)
 
 
-@check(_ATTENTION, in_16_bits(each("dtype", needs={"window": None}, **_SMALL)))
+@check(_OWN, in_16_bits(each("dtype", needs={"window": None}, **SMALL)))
 def value_accumulation(draw: Draw) -> Calls:
     """Thousands of equal weights on large, equal values: a 16-bit sum stalls or overflows."""
     level = 30000 if draw.dtype is torch.float16 else 1e20
@@ -114,7 +148,7 @@ def value_accumulation(draw: Draw) -> Calls:
         yield call
 
 
-@check(_ATTENTION, in_16_bits(each("dtype", num_kv_heads=1, heads_per_kv_head=2, head_dim=128, softmax_scale=0.125)))
+@check(_OWN, in_16_bits(each("dtype", num_kv_heads=1, heads_per_kv_head=2, head_dim=128, softmax_scale=0.125)))
 def score_accumulation(draw: Draw) -> Calls:
     """The first and last terms of each score are huge and cancel."""
     huge = 32 if draw.dtype is torch.float16 else 64
@@ -125,68 +159,38 @@ def score_accumulation(draw: Draw) -> Calls:
         yield call
 
 
-@check(_ATTENTION, unless_light(each(**_SMALL)))
+@check(_OWN, unless_light(each(**SMALL)))
 def shared_blocks(draw: Draw) -> Calls:
     """Sequences that share the blocks of a common prefix."""
     size = draw.spec.block_size
     for queries in ([1, 1, 1], [2, 1, 3]):
         call = fitted(draw, queries, [2 * size + 3, size + 4, 2 * size + 5], "a shared first block")
         assert call.sequences and call.sequences.tables
-        for table in call.sequences.tables:
-            table[0] = call.sequences.tables[0][0]
+        for blocks in call.sequences.tables:
+            blocks[0] = call.sequences.tables[0][0]
         yield call
 
 
-@check(("attention", "qkv"), each("cache_layout", **_SMALL))
-def unstored_rows(draw: Draw) -> Calls:
-    """A slot of -1 between live ones writes nothing."""
-    for call in draw.calls(5, "slot -1 in the first and third rows"):
-        assert call.sequences
-        call.sequences.unstored_rows = [0, 2][: (call.tokens + 1) // 2]
-        if draw.op == "attention":
-            call.ignored_rows = list(range(call.tokens))  # their keys are missing
-        yield call
+@check(_OWN, if_thorough(each("window", **THIN)))
+def every_length(draw: Draw) -> Calls:
+    """Decoding at every length, so that the last key and a window's first meet each place in a block or tile."""
+    lengths = [length + max((draw.spec.window or 0) - 2, 0) for length in range(1, 132)]
+    yield aim(draw, fitted(draw, [1] * len(lengths), lengths, "aimed queries"))
 
 
-def _rotating(scope: Scope) -> Variants:
-    pairings = [pairing for pairing in scope.space.options["rope"] if pairing]
-    for index, pairing in enumerate(pairings[: 1 if scope.is_light else None]):
-        for options in [["partial_rotary", "mrope"], ["rope_scaling"]][: 1 if index else 2]:
-            for name, spec in scope.combinations(options, {"max_position": 1 << 17, **_SMALL}, {"rope": pairing}):
-                yield f"{pairing},{name}", spec, {}
+def _far_reaching(scope: Scope) -> Variants:
+    yield from varied(**THIN, window=None, softmax_scale=0.6)(scope)
+    for window in (128, 1024, 4096):
+        if (spec := scope.solve({**THIN, "has_sinks": True}, {"window": window})) is not None:
+            yield f"window={window}", spec, {}
 
 
-@check(("qkv",), _rotating)
-def positions(draw: Draw) -> Calls:
-    """Positions up to the last one allowed, and plain positions where there are sections."""
-    last = (draw.spec.rope.max_position or 1 << 17) - 1
-    wanted = torch.tensor([last, 0, 257, 2049, 4099, 32769, 65539, 1]).clamp(max=last)
-    for call in draw.calls(len(wanted), f"positions up to {last}"):
-        assert call.sequences and call.sequences.positions is not None
-        given = call.sequences.positions
-        given.copy_(wanted.repeat(given.numel())[: given.numel()].view(given.shape))
-        if given.dim() == 2:
-            given[1:] = given[1:].roll(3, 1) * 7 // 8
-        yield call
-    call = draw.call(4, "one position a token")
-    assert call.sequences
-    call.sequences.positions = draw.integers(min(last + 1, 300), call.tokens)
-    yield call
-
-
-def _with_attention(scope: Scope) -> Variants:
-    for name, spec in scope.varied({}):
-        for kernel in scope.capabilities.kernels:
-            if kernel.op == "attention" and not kernel.objections(spec.attention.replace(max_tokens=spec.max_tokens)):
-                yield name, spec, {"attention": kernel.name}
-                break
-
-
-@check(("qkv",), _with_attention)
-def then_attention(draw: Draw) -> Calls:
-    """Attention reads the q and the cache that this op wrote."""
-    spec = draw.spec.attention.replace(max_tokens=draw.spec.max_tokens, scale=0.25 / draw.spec.attention.head_dim**0.5)
-    attention = draw.other(spec, draw.case.extra["attention"])
-    for call in draw.calls(6):
-        yield call
-        yield replace(call, build=attention.build, label=f"attention after {call.label}", chained=True)
+@check(_OWN, if_thorough(_far_reaching))
+def split_keys(draw: Draw) -> Calls:
+    """Each option value, and real models' windows, at lengths on and beside the usual splits of the keys."""
+    window = draw.spec.window
+    lengths = [window, window + 1, 2 * window + 77] if window else [512, 513, 1024, 1535, 2049, 8200]
+    decoding = lengths[: draw.max_tokens]
+    yield draw.batch([1] * len(decoding), decoding)
+    yield aim(draw, fitted(draw, [1, 1], lengths[-2:], "aimed queries"))
+    yield aim(draw, fitted(draw, [4, 40], [lengths[-2] + 1, lengths[-1]], "aimed queries"))

@@ -1,0 +1,95 @@
+"""What the ops on a paged KV cache share."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import hal
+from hal_conformance._checks.registry import (
+    Calls,
+    Check,
+    check,
+    each,
+)
+from hal_conformance._draw import Draw
+from hal_conformance._jobs import Call, Tensors
+from hal_conformance._picker import Picker, first
+from hal_conformance._suite import Suite, named
+from hal_conformance._worker.memory import Guarded
+
+CACHED: list[Check] = []
+HEADS = "num_kv_heads heads_per_kv_head head_dim block_size"
+SMALL: dict[str, Any] = {"num_kv_heads": 1, "heads_per_kv_head": 4, "head_dim": 32}
+
+
+class CacheSuite(Suite):
+    models = named(
+        "num_kv_heads heads_per_kv_head head_dim hidden_size",
+        {
+            "qwen3-30b": (4, 8, 128, 2048),
+            "granite-1b": (8, 2, 64, 1024),
+            "gpt-oss": (8, 8, 64, 2880),
+            "qwen3-next": (2, 8, 256, 2048),
+        },
+    )
+    pool_axes = dict.fromkeys("kv", "block, offset, head, dim")
+
+    def room_for(self, trait: str, value: Any) -> dict[str, Any]:
+        match trait:
+            case "num_heads":
+                kv_heads = max(1, value // 8)
+                return {"num_kv_heads": kv_heads, "heads_per_kv_head": value // kv_heads}
+            case "num_kv_heads":
+                return {"heads_per_kv_head": 1}
+            case "heads_per_kv_head":
+                return {"num_kv_heads": 1}
+        return {}
+
+    def entry_elements(self, spec: Any) -> int:
+        return math.prod(spec.traits()[name] for name in ("block_size", "num_kv_heads", "head_dim"))
+
+    def lay_out_pool(self, call: Call, device: Any) -> tuple[Tensors, list[Guarded]] | None:
+        k, layout = call.pools["k"], call.build.spec.traits()["cache_layout"]
+        blocks, size, heads, dim = shape = (call.first_block + len(k), *k.shape[1:])
+        if layout == "strided":
+            # As engines do: K and V share each block, here in different orders and with room to spare.
+            v_offset = size * heads * (dim + 8)
+            k_strides, v_strides = (2 * v_offset, heads * (dim + 8), dim + 8, 1), (2 * v_offset, dim, size * dim, 1)
+            both = Guarded("the cache", k.dtype, device, blocks * 2 * v_offset)
+        elif layout == "stacked":
+            v_offset = math.prod(shape)
+            k_strides = v_strides = (size * heads * dim, heads * dim, dim, 1)
+            both = Guarded("the cache", k.dtype, device, 2 * v_offset)
+        else:
+            return None
+        return {"k": both.view(shape, k_strides), "v": both.view(shape, v_strides, v_offset)}, [both]
+
+
+def pick_attention(pick: Picker, head_dim: int | None = None, **options: Any) -> hal.AttentionSpec:
+    kv_heads, group = first(
+        (kv_heads, group)
+        for kv_heads in pick.sizes("num_kv_heads", 2)
+        for group in pick.sizes("heads_per_kv_head", 3)
+        if pick.space.admits("num_heads", kv_heads * group)
+    )
+    return hal.AttentionSpec(
+        num_heads=kv_heads * group,
+        num_kv_heads=kv_heads,
+        head_dim=head_dim or pick.size("head_dim", 32),
+        block_size=pick.size("block_size", pick.space.target.block_size),
+        dtype=pick.option("dtype"),
+        cache_layout=pick.option("cache_layout", pick.space.target.cache_layout),
+        **options,
+    )
+
+
+@check(CACHED, each("cache_layout", **SMALL))
+def unstored_rows(draw: Draw) -> Calls:
+    """A slot of -1 between live ones writes nothing."""
+    for call in draw.calls(5, "slot -1 in the first and third rows"):
+        assert call.sequences
+        call.sequences.unstored_rows = [0, 2][: (call.tokens + 1) // 2]
+        if draw.sample.stored:
+            call.ignored_rows = list(range(call.tokens))  # their keys are missing
+        yield call

@@ -1,0 +1,30 @@
+"""The dense projection."""
+
+from __future__ import annotations
+
+import hal
+from hal_conformance._picker import Picker
+from hal_conformance._suite import named, table
+from hal_conformance.ops._matmuls import MATMULS, SCALED, WIDE, MatmulSuite, pick_quant
+
+_SIZES = "in_features out_features"
+
+
+class LinearSuite(MatmulSuite):
+    checks = (MATMULS, WIDE, SCALED)
+    awkward = table(
+        _SIZES, (48, 24), (72, 65), (257, 17), (33, 257), (128, 128), (1, 1), (1032, 40), (16, 1030), (4100, 9), (7, 3)
+    )
+    lopsided = table(_SIZES, (18440, 24), (16, 33000), (2056, 264))
+    models = named(_SIZES, {"qwen3-30b": (2048, 5120), "granite-1b-head": (1024, 49155)})
+
+    def make_spec(self, pick: Picker) -> hal.LinearSpec:
+        return hal.LinearSpec(
+            in_features=pick.size("in_features", 48),
+            out_features=pick.size("out_features", 24),
+            quant=pick_quant(pick),
+            **pick.options("dtype", "has_bias"),
+        )
+
+
+SUITE = LinearSuite()

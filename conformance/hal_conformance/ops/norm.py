@@ -1,0 +1,63 @@
+"""RMSNorm."""
+
+from __future__ import annotations
+
+import hal
+from hal_conformance._checks.registry import (
+    Calls,
+    Check,
+    check,
+    each,
+)
+from hal_conformance._draw import Draw
+from hal_conformance._picker import Picker
+from hal_conformance._suite import Suite, named, table
+from hal_conformance.ops._matmuls import extreme_sizes, scale_rows
+
+_OWN: list[Check] = []
+
+
+class NormSuite(Suite):
+    checks = (_OWN,)
+    awkward = table("size", (48,), (257,), (128,), (7,), (1032,), (2880,), (1,), (4096,), (8200,), (20000,))
+    models = named("size", {"qwen3-30b": (2048,), "granite-1b": (1024,), "gpt-oss": (2880,), "deepseek-v3": (7168,)})
+    numbers = {"offset": (0.0, 1.0, 0.5), "input_scale": (1.0, 0.22)}
+    constants = {"eps": (1e-6, 0.25)}
+
+    def make_spec(self, pick: Picker) -> hal.NormSpec:
+        options = pick.options("dtype", "offset", "gated", "input_scale")
+        return hal.NormSpec(size=pick.size("size", 48), eps=pick.free("eps", 1e-6, 1e-5, 1e-2), **options)
+
+
+SUITE = NormSuite()
+
+
+@check(_OWN, each("dtype", gated=True))
+def magnitudes(draw: Draw) -> Calls:
+    """Huge, tiny and all-zero rows side by side, with and without a residual, each judged on its own scale."""
+    row_sizes = extreme_sizes(draw)
+    label = f"rows of sizes {row_sizes}"
+    for call in [*draw.calls(6, label), draw.call(6, label)]:
+        for name in call.inputs.keys() & {"x", "residual"}:
+            scale_rows(call, name, row_sizes)
+        if "gate" in call.inputs:
+            call.inputs["gate"][:, ::3] *= 50
+        yield call
+
+
+@check(_OWN, each("dtype", size=8192))
+def norm_accumulation(draw: Draw) -> Calls:
+    """One outlier holds half of a long row's sum of squares, so a 16-bit sum drops the other half."""
+    for _ in range(2):
+        call = draw.call(2, "an outlier in the first column")
+        call.inputs["x"][:, 0] = draw.spec.size**0.5
+        call.inputs["x"][1] = 1.25
+        yield call
+
+
+@check(_OWN, each(max_tokens=4))
+def per_head(draw: Draw) -> Calls:
+    """In [T, heads, size] only the first axis counts against max_tokens, so the kernel gets more rows than that."""
+    call = draw.call(4, "5 heads")
+    call.inputs = {name: draw.sample.rows(call.tokens, 5, draw.spec.size) for name in call.inputs}
+    yield call
