@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
 
 from hal import InvalidInput
+from hal.core.files import read_text
 from hal_conformance._cases import Case, matches
 
 if sys.version_info >= (3, 11):
@@ -44,12 +44,7 @@ class _File(BaseModel):
 
 def load_waivers(path: Path | str) -> list[Waiver]:
     try:
-        data = Path(path).read_bytes()
-        document = tomllib.loads(data.decode(json.detect_encoding(data)))  # UTF-8 or 16, with or without a mark
-    except OSError as error:
-        raise InvalidInput(f"cannot read the waiver file {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise InvalidInput(f"waiver file {path} is not UTF-8 (byte {error.start}); save it as UTF-8") from None
+        document = tomllib.loads(read_text(Path(path)))
     except tomllib.TOMLDecodeError as error:
         raise InvalidInput(f"waiver file {path} is not valid TOML: {error}") from None
     if (version := document.get("format_version")) != _FORMAT_VERSION:

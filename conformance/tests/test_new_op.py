@@ -11,6 +11,7 @@ from stevedore import ExtensionManager
 
 import hal
 import hal_conformance
+from hal.core.limits import NEWEST, all_options
 from hal.ops.registry import definitions
 from hal.runtime import bench
 from hal.testing import compare_samples, run_sample, sample_weights
@@ -113,6 +114,9 @@ def test_a_spec_that_hal_does_not_know_is_refused():
 def test_each_of_hals_ops_has_a_reference_and_a_suite():
     kernels = hal.get_backend("reference").capabilities.kernels
     assert [claims.op for claims in kernels if claims.native] == list(definitions())
+    newest = [all_options(each.spec_type, revision=NEWEST) for each in definitions().values()]
+    for claims, limits in zip(kernels, newest, strict=False):
+        assert {name for name in limits if claims.limits.get(name) != limits[name]} <= {"expert_parallel"}
     assert all(map(_suite.find_suite, definitions()))
 
 
@@ -141,4 +145,5 @@ def test_the_generic_code_names_no_op():
     folders = [engine, *(ROOT / "hal" / name for name in ("core", "formats", "runtime"))]
     files = [path for folder in folders for path in folder.rglob("*.py") if path.parent != engine / "ops"]
     assert len(files) > 50
-    assert {str(path): found for path in files if (found := mentions(path.read_text("utf-8")))} == {}
+    named = {path.name: found for path in files if (found := mentions(path.read_text("utf-8")))}
+    assert named == {"plugin.py": {"moe"}}  # `Plugin.exchange` is released, and returns the MoE layer's transport

@@ -81,7 +81,7 @@ def test_generated_cases_find_a_fault_and_shrink_it(run_specimen):
         (["--backend", "specimen", "--emulate", "--option", "a"], "NAME=VALUE"),
         (["--backend", "specimen", "--world-size", 0], "world_size is 0"),
         (["--backend", "specimen", "--html", Path(__file__) / "report.html"], "cannot write"),
-        (["--backend", "specimen", "--waivers", "nonesuch.toml"], "cannot read the waiver file"),
+        (["--backend", "specimen", "--waivers", "nonesuch.toml"], "nonesuch.toml cannot be read"),
     ],
 )
 def test_a_wrong_call_exits_2_with_its_cause(conform, arguments, words):
