@@ -1,7 +1,6 @@
 """`hal run`: stream a model's answers to several prompts, run as one batch."""
 
 import io
-import json
 import os
 import sys
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from rich.progress import track
 
 import hal
 from hal import models
+from hal.core.files import read_text
 from hal.core.terminal import printable
 from hal.models._runner.sampling import Sampler
 from hal.models._runner.stream import stream
@@ -24,6 +24,7 @@ from hal.models._runner.timing import Stopwatch
 
 # Few tokens hold more characters, so this much of a calibration text fills a step.
 _CHARACTERS_PER_TOKEN = 50
+_MAX_CALIBRATION_BYTES = 2**30
 
 
 class Exchange(str, Enum):
@@ -133,11 +134,7 @@ def _check(
 
 
 def _calibration_ids(path: Path, tokenizer: Any, max_tokens: int) -> list[int]:
-    try:
-        data = path.read_bytes()
-        text = "\n".join(data.decode(json.detect_encoding(data)).splitlines())
-    except (OSError, UnicodeDecodeError) as error:
-        raise hal.InvalidInput(f"{path} cannot be read as text in UTF-8 or UTF-16: {error}") from None
+    text = "\n".join(read_text(path, _MAX_CALIBRATION_BYTES).splitlines())
     if not text.strip():
         raise hal.InvalidInput(f"{path} is empty; expected text like the model's inputs")
     return tokenizer.encode(text[: _CHARACTERS_PER_TOKEN * max_tokens])

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from hal import InvalidInput
+from hal.core.files import brief
 from hal.models._families import FAMILIES
 from hal.models._family import Family
-from hal.models._json import brief
 
 Size = Annotated[int, Field(ge=1, lt=2**31)]
 Number = Annotated[int, Field(ge=0, lt=2**31)]

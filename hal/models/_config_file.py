@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from hal.core.files import read_json
 from hal.models._hub import ModelName, find_config
-from hal.models._json import read_json
 
 RawConfig = Mapping[str, Any]
 # These tools may leave config.json as it was, and describe their quantisation in a file beside it.

@@ -20,9 +20,9 @@ from hal import (
     RouterSpec,
     Spec,
 )
+from hal.core.files import brief
 from hal.models._config import Config
 from hal.models._family import FULL, LINEAR, SLIDING
-from hal.models._json import brief
 from hal.models._layer_plan import LayerPlan, Quants
 from hal.models._rope import rope_gaps, rope_spec
 from hal.models._shard import Shard

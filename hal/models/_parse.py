@@ -11,11 +11,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from hal import InvalidInput, Unsupported
+from hal.core.files import brief, explain
 from hal.models._config import Config, RopeParameters
 from hal.models._config_file import RawConfig, levels, outermost, read_config, storage
 from hal.models._families import FAMILIES
 from hal.models._family import FULL, Family
-from hal.models._json import brief, explain
 from hal.models._stored_quant import NotCovered, stored_schemes
 
 ModelSource = str | os.PathLike[str] | Mapping[str, Any]

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from hal import InvalidInput, LinearScaling, Llama3Scaling, RopeSpec, YarnScaling
+from hal.core.files import brief
 from hal.models._config import Config, RopeParameters
 from hal.models._family import SLIDING
-from hal.models._json import brief
 
 _UNSCALED = ("default", "mrope")
 _SCALED = ("linear", "yarn", "llama3")

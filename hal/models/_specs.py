@@ -10,9 +10,9 @@ import torch
 from pydantic import ValidationError
 
 from hal import InvalidInput, QuantSpec
+from hal.core.files import explain
 from hal.core.types import Count, DType, Model
 from hal.models._config import Config
-from hal.models._json import explain
 from hal.models._layer_plan import LayerPlan, SchemeOf, plan_layers
 from hal.models._layers import LayerBuilder, Specs
 from hal.models._parse import ModelSource, load_config

@@ -9,8 +9,8 @@ from pydantic import ValidationError
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from hal.core.errors import InvalidInput
+from hal.core.files import brief, explain
 from hal.models._config import Fields
-from hal.models._json import brief, explain
 
 _MAX_PATTERNS = 1000
 

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from hal import InvalidInput
-from hal.models._runner.matrix import Matrix
+from hal.formats.format import FLOAT
+from hal.formats.int8 import W8A16
+from hal.formats.matrix import Matrix
 from hal.models._runner.weight_files import WeightFiles
 
 # Stored beside the weights, and no part of them. The cache's scales matter only to a quantised cache.
@@ -53,19 +55,21 @@ class Checkpoint:
         name = self.weight_name(module)
         if f"{name}_packed" in self._stored:
             words = self._read(f"{name}_packed", (*shape[:-1], -(-shape[-1] // 4)))
-            values = words.view(torch.uint8)[..., : shape[-1]]
+            values = (words.view(torch.uint8)[..., : shape[-1]] ^ 128).view(torch.int8)  # stored plus 128
         else:
             values = self._read(name, shape)
             if _is_float(values):
-                return Matrix(values)
+                return Matrix(FLOAT, {"values": values})
             if values.dtype is not torch.int8:
                 raise InvalidInput(f"{name} is {values.dtype}; expected int8, or floats of 16 bits or more")
         if f"{name}_zero_point" in self._stored and self._read(f"{name}_zero_point").any():
             raise InvalidInput(f"{name}_zero_point is not zero; expected symmetric int8, as the config says")
         scale = self._read(f"{name}_scale")
         if scale.numel() == 1:
-            return Matrix(values, scale.reshape(1).expand(shape[:-1]))
-        return Matrix(values, self.floats(f"{name}_scale", *shape[:-1], 1)[..., 0])
+            scale = scale.reshape(1).expand(shape[:-1])
+        else:
+            scale = self.floats(f"{name}_scale", *shape[:-1], 1)[..., 0]
+        return Matrix(W8A16, {"values": values, "scale": scale})
 
     def weight_name(self, module: str) -> str:
         """Stacked experts are parameters, and not modules with a weight."""
@@ -117,6 +121,11 @@ class Checkpoint:
             except (SafetensorError, OSError) as error:
                 raise InvalidInput(f"{path} is missing, cut short or damaged: {error}") from None
         return self._open[path]
+
+
+def as_floats(matrix: Matrix) -> Tensor:
+    """The weights that a matrix stands for. Float ones are neither copied nor widened."""
+    return matrix.values if matrix.format is FLOAT else matrix.decode()
 
 
 def _is_float(tensor: Tensor) -> bool:

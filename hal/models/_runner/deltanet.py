@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import hal
-from hal.models._runner.loader import Loader, Specs, widened
-from hal.models._runner.matrix import Matrix
+from hal.formats.matrix import Matrix
+from hal.models._runner.loader import Loader, Specs, rows_of, widened
 
 
 class DeltaNet:
@@ -67,7 +67,7 @@ def _projections(load: Loader, name: str, spec: hal.DeltaNetSpec, hidden: int) -
         for part, start in zip(parts, starts, strict=False):
             size = heights[part] // groups
             if grouped:
-                rows[part] = [matrix.rows(range(size), (group * starts[-1] + start) // groups) for group in own]
+                rows[part] = [rows_of(matrix, range(size), (group * starts[-1] + start) // groups) for group in own]
             else:
-                rows[part] = [matrix.rows(widened(own, size), start)]
+                rows[part] = [rows_of(matrix, widened(own, size), start)]
     return rows

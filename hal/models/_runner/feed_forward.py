@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 import hal
+from hal.formats.format import FLOAT
+from hal.formats.matrix import Matrix
 from hal.models._family import Network
-from hal.models._runner.loader import Loader, Rows, Specs
-from hal.models._runner.matrix import Matrix
+from hal.models._runner.checkpoint import as_floats
+from hal.models._runner.loader import Loader, Rows, Specs, rows_of
 
 
 class SparseBlock:
@@ -19,7 +21,7 @@ class SparseBlock:
         count, hidden = spec.experts.num_experts, spec.experts.hidden_size
 
         def unquantised(module: str, rows: int) -> Tensor:
-            return load.copy(stored.matrix(module, rows, hidden).read(torch.float32))
+            return load.copy(as_floats(stored.matrix(module, rows, hidden)))
 
         router, experts = stored.choose(layer, names.router), _stored_network(load, layer, names.experts)
         tensors, shared = {"router_weight": unquantised(router, count)}, None
@@ -69,10 +71,10 @@ def _network(load: Loader, modules: Sequence[str], hidden: int, size: int) -> tu
     *inputs, down = modules
     if len(inputs) == 1:
         joined = matrix(inputs[0], 2 * size, hidden)
-        w13 = [joined.rows(own), joined.rows(own, size)]
+        w13 = [rows_of(joined, own), rows_of(joined, own, size)]
     else:
-        w13 = [matrix(module, size, hidden).rows(own) for module in inputs]
-    return w13, [matrix(down, hidden, size).columns(own)]
+        w13 = [rows_of(matrix(module, size, hidden), own) for module in inputs]
+    return w13, [matrix(down, hidden, size).columns(own.start, own.stop)]
 
 
 def _routed(load: Loader, modules: Network, whole: hal.ExpertsSpec) -> tuple[Sequence[Rows], Sequence[Rows]]:
@@ -85,8 +87,8 @@ def _routed(load: Loader, modules: Network, whole: hal.ExpertsSpec) -> tuple[Seq
         networks = [_network(load, [module.format(expert) for module in modules], hidden, size) for expert in experts]
         return [w13 for w13, _ in networks], [w2 for _, w2 in networks]
     w13, w2 = _stacks(load, modules, [(count, 2 * size, hidden), (count, hidden, size)])
-    gates_and_ups = [[w13.expert(expert).rows(rows) for rows in _gate_and_up(load, size)] for expert in experts]
-    return gates_and_ups, [[w2.expert(expert).columns(own)] for expert in experts]
+    gates_and_ups = [[_stepped(w13.expert(expert), rows) for rows in _gate_and_up(load, size)] for expert in experts]
+    return gates_and_ups, [[w2.expert(expert).columns(own.start, own.stop)] for expert in experts]
 
 
 def _stacks(load: Loader, modules: Network, shapes: list[tuple[int, int, int]]) -> list[Matrix]:
@@ -99,7 +101,9 @@ def _stacks(load: Loader, modules: Network, shapes: list[tuple[int, int, int]]) 
         layout = "transposed" if [tuple(stored.peek(name).shape) for name in names] == transposed else "plain"
     if layout == "plain":
         return [stored.matrix(module, *shape) for module, shape in zip(modules, shapes, strict=True)]
-    return [Matrix(stored.floats(name, *shape).mT) for name, shape in zip(names, transposed, strict=True)]
+    return [
+        Matrix(FLOAT, {"values": stored.floats(name, *shape).mT}) for name, shape in zip(names, transposed, strict=True)
+    ]
 
 
 def _gate_and_up(load: Loader, size: int) -> tuple[range, range]:
@@ -108,6 +112,12 @@ def _gate_and_up(load: Loader, size: int) -> tuple[range, range]:
     if load.family.names.stacks == "interleaved":
         return range(2 * own.start, 2 * own.stop, 2), range(2 * own.start + 1, 2 * own.stop, 2)
     return own, range(size + own.start, size + own.stop)
+
+
+def _stepped(matrix: Matrix, rows: range) -> Matrix:
+    """Only formats in which each row has its own scales are ever interleaved."""
+    span = matrix.rows(rows.start, rows[-1] + 1)
+    return Matrix(span.format, {role: part[:: rows.step] for role, part in span.parts.items()})
 
 
 def _expert_biases(load: Loader, modules: Network, whole: hal.ExpertsSpec) -> dict[str, Tensor]:

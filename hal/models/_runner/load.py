@@ -15,7 +15,7 @@ from hal.core.types import FLOAT_DTYPES
 from hal.models._config import Config
 from hal.models._hub import ModelName
 from hal.models._parse import load_config
-from hal.models._runner.checkpoint import Checkpoint
+from hal.models._runner.checkpoint import Checkpoint, as_floats
 from hal.models._runner.decoder import Decoder, Layer
 from hal.models._runner.loader import Loader
 from hal.models._runner.ranks import Ranks
@@ -63,7 +63,7 @@ def load(
     if not (options.dtype or config.dtype) and stored.values.dtype in FLOAT_DTYPES.values():
         specs = derive(config, options.model_copy(update={"dtype": stored.values.dtype}))
     loader = Loader(backend, checkpoint, config.family, ranks, specs.dtype, quantize=quant is not None)
-    table = loader.copy(stored.read(specs.dtype), specs.dtype)
+    table = loader.copy(as_floats(stored), specs.dtype)
     del stored
 
     head, tied = _head(loader, specs, table)
@@ -101,7 +101,7 @@ def _head(load: Loader, specs: ModelSpecs, embeddings: Tensor) -> tuple[hal.Line
     spec = specs.final["head"]
     if not specs.tied_embeddings or load.checkpoint.holds("lm_head"):
         stored = load.checkpoint.matrix("lm_head", *embeddings.shape)
-        if not (specs.tied_embeddings and torch.equal(stored.read(load.dtype).to(embeddings), embeddings)):
+        if not (specs.tied_embeddings and torch.equal(as_floats(stored).to(embeddings), embeddings)):
             return load.projection("head", spec, [stored]), False
     return load.backend.build(spec, weight=embeddings), True
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import hal
+from hal.formats.format import FLOAT
+from hal.formats.matrix import Matrix
+from hal.formats.registry import FORMATS
 from hal.models._family import Family
-from hal.models._runner.checkpoint import Checkpoint
-from hal.models._runner.matrix import Matrix
+from hal.models._runner.checkpoint import Checkpoint, as_floats
 from hal.models._runner.ranks import Ranks
 
 Rows = Sequence[Matrix]  # blocks of rows that make one matrix
@@ -27,7 +30,7 @@ class Loader:
     ranks: Ranks
     dtype: torch.dtype
     quantize: bool
-    """Quantise float weights. Otherwise a module that an int8 checkpoint left in float stays so."""
+    """Quantise float weights. Otherwise a module that a quantised checkpoint left in float stays so."""
     calibrating: bool = False
     """Build float ops that keep their input in `inputs`, for the quantised op of the same name to be smoothed with."""
     inputs: dict[str, Tensor] = field(default_factory=dict)
@@ -42,17 +45,17 @@ class Loader:
         return self.backend.build(spec, weight=self.vector(f"{module}.weight", spec.size))
 
     def projection(self, name: str, spec: hal.LinearSpec | hal.QKVSpec, rows: Rows, **vectors: Tensor | None) -> Any:
-        quant = self._quant(spec.quant, [rows])
-        tensors = {key: value[0] for key, value in self._stack("weight", [rows], quant).items()}
+        quant, as_stored = self._quant(spec.quant, [rows])
+        tensors = self._stack([rows], quant if as_stored else None).expert(0).named("weight")
         tensors |= {key: value for key, value in vectors.items() if value is not None}
         spec = spec.replace(quant=quant)
-        if quant and "weight_scale" not in tensors:
+        if quant and not as_stored:
             tensors = hal.quantize(spec, tensors, calibration=self.inputs.pop(name, None))
         return self._built(name, spec, tensors)
 
     def output(self, module: str, spec: hal.LinearSpec, whole: hal.LinearSpec, own: range) -> Any:
         """A mixer's last projection, of which this rank holds the columns `own`."""
-        weight = self.checkpoint.matrix(module, whole.out_features, whole.in_features).columns(own)
+        weight = self.checkpoint.matrix(module, whole.out_features, whole.in_features).columns(own.start, own.stop)
         bias = self.vector(f"{module}.bias", whole.out_features) if whole.has_bias else None
         return self.projection(module, spec, [weight], bias=bias if spec.has_bias else None)
 
@@ -96,28 +99,38 @@ class Loader:
         calibration: Tensor | None,
         routing: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[hal.ExpertsSpec, dict[str, Tensor]]:
-        spec = spec.replace(quant=self._quant(spec.quant, [*w13, *w2]))
-        stored = spec.quant if _all_int8([*w13, *w2]) else None
-        tensors = self._stack("w13", w13, stored) | self._stack("w2", w2, stored) | others
-        if spec.quant and not stored:
+        quant, as_stored = self._quant(spec.quant, [*w13, *w2])
+        spec, stored = spec.replace(quant=quant), quant if as_stored else None
+        tensors = self._stack(w13, stored).named("w13") | self._stack(w2, stored).named("w2") | others
+        if quant and not as_stored:
             tensors = hal.quantize(spec, tensors, calibration=calibration, routing=routing)
         return spec, tensors
 
-    def _quant(self, wanted: hal.QuantSpec | None, matrices: Sequence[Rows]) -> hal.QuantSpec | None:
-        return wanted if not self.calibrating and (self.quantize or _all_int8(matrices)) else None
+    def _quant(self, wanted: hal.QuantSpec | None, matrices: Sequence[Rows]) -> tuple[hal.QuantSpec | None, bool]:
+        """The format in which an op runs, and whether all its matrices are stored in it."""
+        if wanted is None or self.calibrating:
+            return None, False
+        # Formats that differ only in their activations, as w8a8 and w8a16 do, store the same tensors.
+        grids = FORMATS[wanted.scheme].grids.items() if wanted.scheme in FORMATS else {}.items()
+        as_stored = all(block.format.grids.items() <= grids for blocks in matrices for block in blocks)
+        return wanted if as_stored or self.quantize else None, as_stored
 
-    def _stack(self, name: str, matrices: Sequence[Rows], quant: hal.QuantSpec | None) -> dict[str, Tensor]:
-        """[matrices, out, in] on the device, with its scales if it stays in int8."""
-        dtype = torch.int8 if quant and _all_int8(matrices) else self.dtype
-        heights, width = [len(block.values) for block in matrices[0]], matrices[0][0].values.shape[1]
-        stack = torch.empty(len(matrices), sum(heights), width, dtype=dtype, device=self.backend.device)
-        for matrix, blocks in zip(stack, matrices, strict=True):
-            for rows, block in zip(matrix.split(heights), blocks, strict=True):
-                rows.copy_(block.read(dtype))
-        if dtype is not torch.int8:
-            return {name: stack}
-        scales = [block.scale.float() for blocks in matrices for block in blocks if block.scale is not None]
-        return {name: stack, f"{name}_scale": self.copy(torch.cat(scales).view(stack.shape[:2]))}
+    def _stack(self, matrices: Sequence[Rows], stored: hal.QuantSpec | None) -> Matrix:
+        """[matrices, out, in] on the device: in the format in which they are `stored`, or else as floats."""
+        first, device = matrices[0][0], self.backend.device
+        bounds = list(accumulate((block.shape[0] for block in matrices[0]), initial=0))
+        shape = (len(matrices), bounds[-1], first.shape[1])
+        weight_format, float_dtype = (first.format, torch.float32) if stored else (FLOAT, self.dtype)
+        parts = {
+            role: torch.empty(grid.shape(shape), dtype=grid.dtype or float_dtype, device=device)
+            for role, grid in weight_format.grids.items()
+        }
+        stack = Matrix(weight_format, parts)
+        for index, blocks in enumerate(matrices):
+            for block, (start, stop) in zip(blocks, pairwise(bounds), strict=True):
+                for role, target in stack.expert(index).rows(start, stop).parts.items():
+                    target.copy_(block.parts[role] if stored else as_floats(block))
+        return stack
 
     def _built(self, name: str, spec: hal.Spec[Any], arguments: dict[str, Any]) -> Any:
         op = self.backend.build(spec, **arguments)
@@ -134,5 +147,6 @@ def widened(heads: range, size: int) -> range:
     return range(heads.start * size, heads.stop * size)
 
 
-def _all_int8(matrices: Sequence[Rows]) -> bool:
-    return all(block.scale is not None for blocks in matrices for block in blocks)
+def rows_of(matrix: Matrix, own: range, start: int = 0) -> Matrix:
+    """The rows `own` of those that begin at `start`."""
+    return matrix.rows(start + own.start, start + own.stop)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from hal import InvalidInput
+from hal.core.files import brief, read_json
 from hal.models._config_file import levels
 from hal.models._hub import ModelName, find_config
-from hal.models._json import brief, read_json
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model", "tekken.json")
 _TOKENIZER_FILES = (*_VOCABULARIES, "merges.txt", "tokenizer_config.json", "*tokens*.json", "*chat_template*")

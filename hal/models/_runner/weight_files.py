@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
 from hal import InvalidInput
+from hal.core.files import brief, read_json
 from hal.models._hub import ModelName, find_config
-from hal.models._json import brief, read_json
 
 _SINGLE, _INDEX, _ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter_config.json"
 # Every expert's scales have their own lines.
