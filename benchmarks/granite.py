@@ -24,13 +24,8 @@ from transformers import AutoModelForCausalLM
 from workers import Failed, Worker, attempt
 
 import hal
-
-EXAMPLES = Path(__file__).parents[1] / "examples"
-sys.path.insert(0, str(EXAMPLES))
-from moe_lm import Decoder, generate, load  # noqa: E402
-from moe_lm.checkpoint import find_folder  # noqa: E402
-from moe_lm.text import load_tokenizer  # noqa: E402
-from moe_lm.timing import Stopwatch, time_transformers  # noqa: E402
+from hal.models import Decoder, find_folder, generate, load, load_tokenizer
+from hal.models.testing import Stopwatch, time_transformers
 
 PROMPT = "Write a long story about a lighthouse keeper."
 # Long enough to pass through the prefill kernels, and the answer is nowhere in it.
@@ -68,14 +63,12 @@ def time_hal(model: Decoder, prompt: list[int], new_tokens: int, *, graph: bool)
 
 
 def peak_memory(folder: Path) -> int:
-    """The largest resident set of examples/generate.py, mapped files included."""
-    command = [sys.executable, EXAMPLES / "generate.py", folder, "--backend", "cpu", "--prompt", PROMPT]
-    child = subprocess.Popen(
-        [*command, "--graph", "--max-new-tokens", "16"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
+    """The largest resident set of `hal run`, mapped files included."""
+    command = [sys.executable, "-m", "hal", "run", folder, "--backend", "cpu", "--prompt", PROMPT]
+    child = subprocess.Popen([*command, "--max-new-tokens", "16"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)
     if status:
-        raise SystemExit("examples/generate.py failed; run it to see why")
+        raise SystemExit("`hal run` failed; run it to see why")
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

@@ -45,5 +45,5 @@ class LlamaCpp:
             raise Failed(f"cannot run: {error}") from None
         if done.returncode:
             last_line = done.stderr.strip().rpartition("\n")[2]
-            raise Failed(f"cannot run: {program.name}, {how_it_ended(done.returncode)}: {last_line}")
+            raise Failed(f"cannot run: {program.name}, {how_it_ended(done.returncode)}: {last_line}".removesuffix(": "))
         return done
