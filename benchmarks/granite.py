@@ -101,10 +101,10 @@ def rivals(name: str, names: Iterable[str]) -> list[str]:
 
 
 def far_behind(name: str, speeds: dict[str, list[float]], tokens: int) -> bool:
-    """One prefill is enough of a peer that takes over ten seconds for it, and twice as long as hal."""
+    """One prefill is enough of a peer that takes over five seconds for it, and twice as long as hal."""
     if is_hal(name) or not speeds.get(name) or not speeds.get("hal bf16"):
         return False
-    return max(speeds[name]) < min(tokens / 10, median(speeds["hal bf16"]) / 2)
+    return max(speeds[name]) < min(tokens / 5, median(speeds["hal bf16"]) / 2)
 
 
 def standing(speeds: dict[str, float], name: str) -> report.Standing:
