@@ -62,6 +62,8 @@ def _check_weight(name: str, value: Any, weight: Weight, device: torch.device) -
     dtypes: tuple[torch.dtype, ...] = INTEGERS if weight.kind == "index" else FLOATS
     if weight.dtype:
         dtypes = (weight.dtype,)
+        if isinstance(value, Tensor) and dtype_name(value.dtype) == weight.alias:
+            value = value.detach().view(weight.dtype)
     if isinstance(value, Tensor) and weight.kind == "vector" and value.dim() == len(weight.shape) + 1:
         # Checkpoints keep a unit axis on scales, gates and convolution weights.
         squeezed = (value.squeeze(axis) for axis in range(value.dim()))

@@ -52,6 +52,7 @@ class Weight:
     dtype: torch.dtype | None = None  # None: any float dtype, or for an index int32 or int64
     required: bool = True
     index_range: tuple[int, int] | None = None
+    alias: str = ""  # the name of another dtype, whose bytes are viewed as `dtype`
 
 
 class Spec(Model, Generic[OpT]):

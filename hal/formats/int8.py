@@ -5,14 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from hal.formats.format import Grid, WeightFormat
+from hal.formats.activations import INT8_UNIT
+from hal.formats.format import Encoding, Grid, WeightFormat, near_one
 from hal.formats.matrix import Matrix
 
 _SAMPLE_SPREAD = 48  # of the codes: wide, and still clipped now and then
 
 
 class Int8(WeightFormat):
-    def encode(self, weight: Tensor) -> dict[str, Tensor]:
+    def encode(self, weight: Tensor, encoding: Encoding) -> dict[str, Tensor]:
         scale = torch.maximum(weight.amax(1), -weight.amin(1)) / 127
         scale = torch.where(scale > 0, scale, 1)
         return {"values": weight.div_(scale[:, None]).round_().clamp_(-127, 127).to(torch.int8), "scale": scale}
@@ -23,8 +24,7 @@ class Int8(WeightFormat):
     def sample(self, role: str, noise: Tensor, columns: int) -> Tensor:
         if role == "values":
             return (noise * _SAMPLE_SPREAD).round().clamp(-128, 127).to(torch.int8)
-        near_one = (noise / 4).exp()
-        return near_one / _SAMPLE_SPREAD / math.sqrt(columns) if role == "scale" else near_one
+        return near_one(noise) / _SAMPLE_SPREAD / math.sqrt(columns) if role == "scale" else near_one(noise)
 
     def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
         """Scales the sums and not the weights, which saves a pass over them."""
@@ -42,6 +42,7 @@ class Int8(WeightFormat):
 
 _GRIDS = {"values": Grid(1, 1, torch.int8), "scale": Grid(1, None)}
 
-W8A16 = Int8("w8a16", _GRIDS, revision=1)
-# An input near a tie may land one step away.
-W8A8 = Int8("w8a8", _GRIDS | {"smooth": Grid(None, 1)}, revision=1, rounding_unit=1.5 * 2**-8)
+W8A16 = Int8("w8a16", _GRIDS, revision=1, code="int8")
+W8A8 = Int8(
+    "w8a8", _GRIDS | {"smooth": Grid(None, 1)}, revision=1, rounding_unit=INT8_UNIT, code="int8", activations="int8"
+)

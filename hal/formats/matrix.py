@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from hal.core.errors import InvalidInput
-from hal.formats.format import FLOAT, Grid, WeightFormat, tensor_name
+from hal.formats.format import FLOAT, Axis, Grid, WeightFormat, tensor_name
+from hal.formats.runs import repeat_each
 
 if TYPE_CHECKING:
     from hal.formats.quant import QuantSpec
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 # A matrix is decoded in pieces of about this many weights.
 PIECE_ELEMENTS = 1 << 24
 
-Axis = Literal["rows", "columns"]
 _BIAS = Grid(1, None)
 
 
@@ -42,6 +42,15 @@ class Matrix:
     def join(cls, matrices: Sequence[Matrix]) -> Matrix:
         """The rows of each in turn, as gate and up make `w13`. They share a format, and the first one's smoothing."""
         first = matrices[0]
+        for matrix in matrices[1:]:
+            if matrix.format != first.format:
+                raise InvalidInput(
+                    f"a {first.format.name} matrix cannot be joined to one of another format; convert it"
+                )
+            if "scale" in first.parts and first._grid("scale").rows is None:
+                raise InvalidInput(
+                    f"{first.format.name} matrices have a scale each; convert them to {first.format.finer} to join them"
+                )
         for matrix in matrices[:-1]:
             matrix._check_boundary("rows", matrix.shape[-2])
         parts = {}
@@ -76,6 +85,22 @@ class Matrix:
         """A view of some inputs, with the whole bias. A cut through a block is refused."""
         return self._cut("columns", start, stop)
 
+    def convert(self, quant: QuantSpec) -> Matrix:
+        """Exactly these weights, in a format that has the same codes and blocks that divide this one's.
+
+        So fp8 becomes fp8_group, fp8_tensor any fp8, and int4 gets smaller groups or zero points. Codes are shared.
+        """
+        source, target = self.format, quant._format
+        if not _holds_exactly(target, source):
+            raise InvalidInput(f"a {source.name} matrix cannot be converted exactly to {quant!r}")
+        parts = dict(self.parts)
+        for role, grid in target.grids.items():
+            if role not in source.grids and grid.implied is not None:
+                parts[role] = self.values.new_full(grid.shape(self.shape), grid.implied, dtype=grid.dtype)
+            elif role in parts and grid != source.grids[role]:
+                parts[role] = self._on_grid(role, grid.rows, grid.columns).reshape(grid.shape(self.shape)).contiguous()
+        return Matrix(target, parts)
+
     def decode(self) -> Tensor:
         """All the weights, as float32. Smoothing is not undone."""
         return self.format.decode(self)
@@ -85,9 +110,24 @@ class Matrix:
         out = self.format.multiply(x, self)
         return out + self.parts["bias"].unsqueeze(-2) if "bias" in self.parts else out
 
+    def _by_row(self, role: str) -> Tensor:
+        """A part as [..., out, blocks of columns]."""
+        return self._on_grid(role, 1, self._grid(role).columns)
+
+    def _on_grid(self, role: str, rows: int | None, columns: int | None) -> Tensor:
+        """A part with both axes, repeated to have an entry for each of these smaller blocks."""
+        grid, tensor = self._grid(role), self.parts[role]
+        for dim, old, new in ((-1, grid.columns, columns), (-2, grid.rows, rows)):
+            if old is None:
+                tensor = tensor.unsqueeze(dim)
+            if new and new != old:
+                length = -(-self.shape[dim] // new)
+                tensor = repeat_each(tensor, old // new if old else length, dim, length)
+        return tensor
+
     def _pieces(self) -> Iterator[Matrix]:
         """Runs of whole blocks of rows, each small enough to decode."""
-        shape, block = self.shape, self._block("rows")
+        shape, block = self.shape, self.format.block("rows")
         rows = shape[-2]
         step = max(1, PIECE_ELEMENTS * rows // math.prod(shape) // block) * block
         for start in range(0, rows, step):
@@ -106,17 +146,25 @@ class Matrix:
         return Matrix(self.format, parts)
 
     def _check_boundary(self, axis: Axis, position: int) -> None:
-        if position % (block := self._block(axis)):
+        if position % (block := self.format.block(axis)):
             raise InvalidInput(
                 f"a {self.format.name} matrix cannot be cut or joined after {position} {axis}; "
                 f"expected a multiple of {block}"
             )
 
-    def _block(self, axis: Axis) -> int:
-        return math.lcm(*(getattr(grid, axis) or 1 for grid in self.format.grids.values()))
-
     def _grid(self, role: str) -> Grid:
         return _BIAS if role == "bias" else self.format.grids[role]
+
+
+def _holds_exactly(target: WeightFormat, source: WeightFormat) -> bool:
+    if (target.code, target.scale_code) != (source.code, source.scale_code) or source.grids.keys() - target.grids:
+        return False
+    blocks = [
+        (getattr(grid, axis), getattr(target.grids[role], axis))
+        for role, grid in source.grids.items()
+        for axis in ("rows", "columns")
+    ]
+    return all(old is None or (new is not None and old % new == 0) for old, new in blocks)
 
 
 def _dim(grid: Grid, axis: Axis) -> int | None:

@@ -1,21 +1,27 @@
 """What a spec says about its matrices' format, and the traits and tensors that follow."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from pydantic import model_validator
+from pydantic import SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from hal.core.errors import InvalidInput
 from hal.core.spec import FLAG, Option, Weight
 from hal.core.types import Model, Scalar
+from hal.formats.activations import ROUNDINGS
 from hal.formats.format import FLOAT, MatrixPart, WeightFormat, tensor_name
 from hal.formats.registry import FORMATS
 
 _ADDED: dict[Scalar, int] = {name: each.revision for name, each in FORMATS.items() if each.revision > 1}
-QUANT_OPTIONS = {"quant": Option(None, (None, *FORMATS), added=_ADDED), "smooth": FLAG}
-# A spec may name these before they are formats, and every kernel then declines it with a reason.
-_RESERVED = ("fp8", "int4")
+QUANT_OPTIONS = {
+    "quant": Option(None, (None, *FORMATS), added=_ADDED),
+    "smooth": FLAG,
+    "group_size": Option(None, (None, 32, 64, 128), revision=2),
+    "zero_point": Option(False, (False, True), revision=2),
+    "activations": Option(None, (None, *ROUNDINGS), revision=2),
+}
+_CHOICES = ("group_size", "zero_point", "activations")
 
 
 class QuantSpec(Model):
@@ -24,34 +30,59 @@ class QuantSpec(Model):
     scheme: str
     smooth: bool = False
     """Smoothing vectors may be given. `build` sets this when it gets one."""
+    group_size: int | None = None
+    """For int4, how many inputs share a scale: 32, 64, or by default 128."""
+    zero_point: bool = False
+    """For int4: each group has a zero point of its own, in place of 8."""
+    activations: Literal["int8", "fp8"] | None = None
+    """What each product's inputs are quantised to. By default they keep the op's dtype."""
 
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: Any) -> Any:
-        return {"scheme": value} if isinstance(value, str) else value
+        fields = {"scheme": value} if isinstance(value, str) else value
+        if isinstance(fields, dict) and fields.get("group_size") is None:
+            named = FORMATS.get(str(fields.get("scheme")), FLOAT)
+            if "group_size" in named.choices:
+                return fields | {"group_size": named.grids["scale"].columns}
+        return fields
 
     @model_validator(mode="after")
     def _check(self) -> "QuantSpec":
-        if self.scheme not in (*FORMATS, *_RESERVED):
+        if self.scheme not in FORMATS:
             raise ValueError(f"quant is {self.scheme!r}; expected one of {', '.join(FORMATS)}")
         if self.smooth and not self._smooths:
             expected = " or ".join(name for name, each in FORMATS.items() if "smooth" in each.grids)
             raise ValueError(f"smooth needs quantised activations; scheme is {self.scheme}, expected {expected}")
+        for name in _CHOICES:
+            value, taken = getattr(self, name), FORMATS[self.scheme].choices.get(name, ())
+            if value != QUANT_OPTIONS[name].plain and value not in taken:
+                expected = " or ".join(map(str, taken)) or f"no {name}"
+                raise ValueError(f"{name} is {value}; {self.scheme} takes {expected}")
         return self
+
+    @model_serializer(mode="wrap")
+    def _without_unused_choices(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Saved trial verdicts are keyed by a spec's dump, which must therefore not grow."""
+        return {name: value for name, value in serialize(self).items() if value or name not in _CHOICES}
+
+    def finer(self) -> "QuantSpec":
+        """The format that holds these weights exactly and can be cut or joined at any row. Most are their own."""
+        return self.model_copy(update={"scheme": self._format.finer or self.scheme})
 
     @property
     def _format(self) -> WeightFormat:
-        if self.scheme not in FORMATS:
-            raise InvalidInput(f"quant is {self.scheme}; expected one of {', '.join(FORMATS)}")
-        return FORMATS[self.scheme]
+        return FORMATS[self.scheme].variant(self)
 
     @property
     def _smooths(self) -> bool:
-        return self.scheme in FORMATS and "smooth" in FORMATS[self.scheme].grids
+        return "smooth" in FORMATS[self.scheme].grids
 
 
 def quant_traits(quant: QuantSpec | None) -> dict[str, Scalar]:
-    return {"quant": quant.scheme if quant else None, "smooth": bool(quant and quant.smooth)}
+    if quant is None:
+        return {name: option.plain for name, option in QUANT_OPTIONS.items()}
+    return {name: getattr(quant, "scheme" if name == "quant" else name) for name in QUANT_OPTIONS}
 
 
 def matrix_tensors(name: str, shape: tuple[int, ...], dtype: torch.dtype, quant: QuantSpec | None) -> dict[str, Weight]:
@@ -67,9 +98,10 @@ def matrix_tensors(name: str, shape: tuple[int, ...], dtype: torch.dtype, quant:
         stored = grid.dtype if quant else dtype
         tensors[tensor_name(name, role)] = MatrixPart(
             grid.shape(shape),
-            "matrix" if stored else "vector",
+            "matrix" if stored or grid.as_given else "vector",
             stored,
             required=role != "smooth",
+            alias=grid.alias,
             format=weight_format,
             role=role,
             matrix=name,

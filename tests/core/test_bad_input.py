@@ -44,10 +44,18 @@ def test_specs_are_frozen_values_that_round_trip():
         spec.shared = None
 
 
-@pytest.mark.parametrize("scheme", ["fp8", "int4"])
-def test_future_schemes_are_refused_by_name(backend, scheme):
-    with pytest.raises(hal.Unsupported, match=f"quant is {scheme}"):
-        backend.build(EXPERTS.replace(quant=scheme))
+@pytest.mark.parametrize(
+    ("fields", "problem"),
+    [
+        ({"scheme": "int4", "group_size": 48}, "group_size is 48; int4 takes 32 or 64 or 128"),
+        ({"scheme": "mxfp4", "zero_point": True}, "zero_point is True; mxfp4 takes no zero_point"),
+        ({"scheme": "fp8", "activations": "int8"}, "activations is int8; fp8 takes fp8"),
+        ({"scheme": "w8a16", "activations": "int8"}, "w8a16 takes no activations"),
+    ],
+)
+def test_a_format_refuses_choices_that_it_lacks(fields, problem):
+    with pytest.raises(ValidationError, match=problem):
+        EXPERTS.replace(quant=fields)
 
 
 @pytest.mark.parametrize(

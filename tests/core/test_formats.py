@@ -18,7 +18,7 @@ from hal.vendor import Matrix, Plugin, Target, all_options, one_of
 class Nibbles(WeightFormat):
     """Two codes a byte, a scale for each block of 4 x 8, a zero point of 8 for each group, and a factor a row."""
 
-    def encode(self, weight):
+    def encode(self, weight, encoding):
         rows, columns = weight.shape
         factor = weight.abs().amax(1).clamp(min=1e-9)
         weight /= factor[:, None]
@@ -75,7 +75,7 @@ def decoding():
 def sample_matrix(name, row_blocks, column_blocks):
     """With a short last block in each direction."""
     empty = Matrix(FORMATS[name], {})
-    rows, columns = row_blocks * empty._block("rows") + 1, column_blocks * empty._block("columns") + 2
+    rows, columns = row_blocks * empty.format.block("rows") + 1, column_blocks * empty.format.block("columns") + 2
     spec = hal.LinearSpec(columns, rows, "float32", has_bias=True, quant=name)
     return Matrix.find(sample_weights(spec), "weight", spec.quant, bias="bias")
 
@@ -92,9 +92,11 @@ def test_the_quant_option_lists_every_format_at_its_revision():
 def test_cuts_and_joins_keep_the_weights(name, row_blocks, column_blocks):
     matrix = sample_matrix(name, 3, 3)
     weights, (rows, columns) = matrix.decode(), matrix.shape
-    row, column = row_blocks * matrix._block("rows"), column_blocks * matrix._block("columns")
+    row, column = row_blocks * matrix.format.block("rows"), column_blocks * matrix.format.block("columns")
     assert torch.equal(matrix.rows(row, rows).columns(column, columns).decode(), weights[row:, column:])
     assert torch.equal(matrix.rows(0, row).columns(0, column).decode(), weights[:row, :column])
+    if name == "fp8_tensor":
+        matrix = matrix.convert(hal.QuantSpec(name).finer())
     joined = Matrix.join([matrix.rows(0, row), matrix.rows(row, rows)])
     torch.testing.assert_close(joined.named("weight"), matrix.named("weight"), rtol=0, atol=0)
 
@@ -112,8 +114,8 @@ def test_a_cut_or_join_inside_a_block_is_refused():
 @pytest.mark.parametrize("name", NAMES)
 def test_a_product_in_pieces_is_the_product_with_the_decoded_weights(name, monkeypatch):
     matrix = sample_matrix(name, 5, 4)
-    monkeypatch.setattr("hal.formats.matrix.PIECE_ELEMENTS", 2 * matrix._block("rows") * matrix.shape[1])
-    assert [piece.shape[0] // matrix._block("rows") for piece in matrix._pieces()][:2] == [2, 2]
+    monkeypatch.setattr("hal.formats.matrix.PIECE_ELEMENTS", 2 * matrix.format.block("rows") * matrix.shape[1])
+    assert [piece.shape[0] // matrix.format.block("rows") for piece in matrix._pieces()][:2] == [2, 2]
     x = torch.randn(3, matrix.shape[1], generator=torch.Generator().manual_seed(0))
     expected = x @ matrix.decode().T + matrix.parts["bias"]
     allowed = 1e-5 + 4 * matrix.format.rounding_unit

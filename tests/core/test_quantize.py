@@ -39,7 +39,7 @@ def test_smoothing_tames_an_outlier_channel(backend):
     ("quant", "weight", "options", "problem"),
     [
         (None, torch.ones(2, 3), {}, "quant=None"),
-        ("fp8", torch.ones(2, 3), {}, "quant is fp8"),
+        ("mxfp4", torch.ones(2, 3), {}, "3 columns; mxfp4 expects a multiple of 2"),
         ("w8a8", torch.ones(3, 2), {}, r"weight has shape \[3, 2\]"),
         ("w8a8", torch.ones(2, 3) / 0, {}, "NaN or infinity"),
         ("w8a8", torch.ones(2, 3), {"calibration": torch.ones(4, 2)}, "calibration has shape"),
