@@ -69,7 +69,6 @@ foreach(isa IN LISTS HAL_ISAS)
 endforeach()
 
 # The matmul tile fills AVX2's 16 registers exactly. With its defaults GCC spills it, which costs a quarter of the speed.
-if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND "avx2" IN_LIST HAL_ISAS)
-  set_source_files_properties(csrc/matmul.cpp PROPERTIES COMPILE_OPTIONS
-                              "-fira-algorithm=priority;-fno-tree-ter;-fno-tree-reassoc")
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  set_source_files_properties(csrc/matmul.cpp PROPERTIES COMPILE_OPTIONS "-fira-region=one;-fno-tree-coalesce-vars")
 endif()

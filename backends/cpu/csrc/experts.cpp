@@ -1,6 +1,9 @@
 // Sorts (token, expert) pairs by expert, so that each expert's weights are read once, then runs both projections.
 #include "experts.h"
 
+#include <optional>
+
+#include "partition.h"
 #include "vec_math.h"
 
 namespace hal {
@@ -32,19 +35,21 @@ void activate_row(const Experts& experts, const float* gates, const float* ups, 
   for (int64_t i = 0; i < count; i += kLanes) {
     Vec y = activate(experts, min(limit, load(gates + i)));
     if (ups) y *= max(-limit, min(limit, load(ups + i))) + up_offset;
-    store(out + i, y);
+    store(out + i, y, count - i);
   }
 }
 
 class Run {
  public:
-  Run(const Experts& experts, int64_t tokens, int64_t threads)
+  Run(const Experts& experts, int64_t dtype, int64_t tokens, int64_t threads)
       : experts_(experts),
+        up_(experts.w13, dtype),
+        down_(experts.w2, dtype),
         tokens_(tokens),
         capacity_(tokens * experts.top_k),
         threads_(threads),
-        partition_(capacity_ / experts.experts),
-        product_floats_(std::min(capacity_, kMaxInputs) * partition_.product_stride()),
+        most_rows_(most_task_rows(capacity_ / experts.experts)),
+        product_floats_(std::min(capacity_, kMaxInputs) * product_stride(most_rows_)),
         floats_(tokens * experts.scratch_floats() + 2 * threads * product_floats_),
         inputs_(2 * capacity_ + tokens),
         pairs_(capacity_),
@@ -79,7 +84,7 @@ class Run {
     for_each_row(threads_, w13.smooth ? pair_count_ : tokens_, w13.columns, [&](int64_t i, int64_t) {
       float* row = token_rows() + i * w13.input_floats();
       x.read(w13.smooth ? pairs_[i].token : i, w13.columns, row);
-      (w13.smooth ? inputs_ : shared)[i] = prepare_input(w13, w13.smooth ? pairs_[i].expert : 0, row);
+      (w13.smooth ? inputs_ : shared)[i] = up_.prepare(w13.smooth ? pairs_[i].expert : 0, row);
     });
     for (int64_t i = 0; i < pair_count_; i++) {
       if (!w13.smooth) inputs_[i] = shared[pairs_[i].token];
@@ -87,49 +92,50 @@ class Run {
     }
   }
 
-  void project_up() {
+  int64_t up_tasks() const { return up_partition().tasks(); }
+
+  void project_up(int64_t task, int64_t thread) const {
     const Matrix &w13 = experts_.w13, &w2 = experts_.w2;
     const bool gated = w13.rows > w2.columns;
-    const int64_t span = partition_.span(w2.columns, segment_count_, threads_), spans = ceil_div(w2.columns, span);
-    parallel_for(threads_, segment_count_ * spans, [&](int64_t task, int64_t thread) {
-      const auto [expert, begin, count] = segments_[task / spans];
-      const int64_t first = task % spans * span, rows = std::min(span, w2.columns - first);
-      const Products gates = products(2 * thread), ups = products(2 * thread + 1);
-      multiply(w13, {expert, first, rows}, inputs_ + begin, count, gates,
-               gated ? w13.row(expert, w2.columns + first) : nullptr);
-      if (gated) multiply(w13, {expert, w2.columns + first, rows}, inputs_ + begin, count, ups, nullptr);
+    const Products gates = products(2 * thread), ups = products(2 * thread + 1);
+    up_partition().for_each_piece(task, [&](Rows piece) {
+      const auto [expert, begin, count] = segments_[piece.matrix];
+      const Rows gate_rows{expert, piece.first, piece.count}, up_rows{expert, w2.columns + piece.first, piece.count};
+      up_.multiply(gate_rows, inputs_ + begin, count, gates, gated ? w13.row(expert, up_rows.first) : nullptr);
+      if (gated) up_.multiply(up_rows, inputs_ + begin, count, ups, nullptr);
       for (int64_t t = 0; t < count; t++)
-        activate_row(experts_, gates[t], gated ? ups[t] : nullptr, rows, activations(begin + t) + first);
-    });
-    for_each_row(threads_, pair_count_, w2.columns, [&](int64_t i, int64_t) {
-      inputs_[capacity_ + i] = prepare_input(w2, pairs_[i].expert, activations(i));
+        activate_row(experts_, gates[t], gated ? ups[t] : nullptr, piece.count, activations(begin + t) + piece.first);
     });
   }
 
-  // A task owns some output columns of every token, so the sums need no locks and their order is fixed.
-  void project_down(float* sums, int64_t sums_stride) {
-    const Matrix& w2 = experts_.w2;
-    const int64_t span = partition_.span(w2.rows, 1, threads_);
-    parallel_for(threads_, ceil_div(w2.rows, span), [&](int64_t task, int64_t thread) {
-      const int64_t first = task * span, rows = std::min(span, w2.rows - first);
-      const Products outputs = products(2 * thread);
-      for (int64_t s = 0; s < segment_count_; s++) {
-        const auto [expert, begin, count] = segments_[s];
-        const char* upcoming = s + 1 < segment_count_ ? w2.row(segments_[s + 1].expert, first) : nullptr;
-        multiply(w2, {expert, first, rows}, inputs_ + capacity_ + begin, count, outputs, upcoming);
-        for (int64_t t = 0; t < count; t++) {
-          const Pair& pair = pairs_[begin + t];
-          const Vec weight = splat(experts_.weight_input ? 1.0f : pair.weight);
-          float* sum = sums + pair.token * sums_stride + first;
-          for (int64_t r = 0; r < rows; r += kLanes) store(sum + r, fma(load(outputs[t] + r), weight, load(sum + r)));
-        }
+  void prepare_activations() {
+    for_each_row(threads_, pair_count_, experts_.w2.columns, [&](int64_t i, int64_t) {
+      inputs_[capacity_ + i] = down_.prepare(pairs_[i].expert, activations(i));
+    });
+  }
+
+  int64_t most_rows() const { return most_rows_; }
+
+  // Adds to some columns of every token's sums.
+  void project_down(Rows piece, float* sums, int64_t sums_stride, int64_t thread) const {
+    const Products outputs = products(2 * thread);
+    for (int64_t s = 0; s < segment_count_; s++) {
+      const auto [expert, begin, count] = segments_[s];
+      const char* upcoming = s + 1 < segment_count_ ? experts_.w2.row(segments_[s + 1].expert, piece.first) : nullptr;
+      down_.multiply({expert, piece.first, piece.count}, inputs_ + capacity_ + begin, count, outputs, upcoming);
+      for (int64_t t = 0; t < count; t++) {
+        const Pair& pair = pairs_[begin + t];
+        const Vec weight = splat(experts_.weight_input ? 1.0f : pair.weight);
+        float* const sum = sums + pair.token * sums_stride + piece.first;
+        for (int64_t r = 0, left = piece.count; left > 0; r += kLanes, left -= kLanes)
+          store(sum + r, fma(load(outputs[t] + r), weight, load(sum + r, left)), left);
       }
-    });
+    }
   }
-
-  bool empty() const { return pair_count_ == 0; }
 
  private:
+  Partition up_partition() const { return {segment_count_, experts_.w2.columns, most_rows_, threads_}; }
+
   // -1 for an expert that is not here.
   int64_t local_id(int64_t id) const {
     if (id < 0 || id >= experts_.experts) return -1;
@@ -138,14 +144,13 @@ class Run {
   }
 
   // `floats_` holds each thread's two products, then the pairs' activations, then the prepared tokens.
-  Products products(int64_t index) const { return {floats_ + index * product_floats_, partition_.product_stride()}; }
+  Products products(int64_t index) const { return {floats_ + index * product_floats_, product_stride(most_rows_)}; }
   float* activations(int64_t pair) const { return products(2 * threads_).data + pair * experts_.w2.input_floats(); }
   float* token_rows() const { return activations(capacity_); }
 
   const Experts& experts_;
-  const int64_t tokens_, capacity_, threads_;
-  const Partition partition_;
-  const int64_t product_floats_;
+  const Multiplier up_, down_;
+  const int64_t tokens_, capacity_, threads_, most_rows_, product_floats_;
   int64_t pair_count_ = 0, segment_count_ = 0;
   Scratch<float> floats_;
   Scratch<Input> inputs_;  // per pair for w13, per pair for w2, per token
@@ -156,15 +161,39 @@ class Run {
 
 }  // namespace
 
-Status add_experts(const Experts& experts, TokenRows x, int64_t tokens, Routing routing, float* sums,
-                   int64_t sums_stride, int64_t threads) {
-  Run run(experts, tokens, tokens * experts.top_k * experts.w2.rows * experts.w2.columns < kWorthThreads ? 1 : threads);
-  if (!run.allocated()) return kOutOfMemory;
-  run.sort(routing);
-  if (run.empty()) return kOk;
-  run.prepare_tokens(x);
-  run.project_up();
-  run.project_down(sums, sums_stride);
+// Routed and shared experts go through each projection together, so a call has two barriers with or without the latter.
+Status add_experts(Chosen routed, Chosen shared, TokenRows x, int64_t tokens, float* sums, int64_t sums_stride,
+                   int64_t threads) {
+  auto work = [&](const Experts* of) { return of ? tokens * of->top_k * of->w2.rows * of->w2.columns : 0; };
+  if (work(routed.experts) + work(shared.experts) < kWorthThreads) threads = 1;
+
+  std::optional<Run> runs[2];
+  int64_t count = 0, up_tasks = 0, most_rows = kMaxRows;
+  for (const Chosen& chosen : {routed, shared}) {
+    if (!chosen.experts) continue;
+    Run& run = runs[count++].emplace(*chosen.experts, x.dtype, tokens, threads);
+    if (!run.allocated()) return kOutOfMemory;
+    run.sort(chosen.routing);
+    run.prepare_tokens(x);
+    up_tasks += run.up_tasks();
+    most_rows = std::min(most_rows, run.most_rows());
+  }
+  if (up_tasks == 0) return kOk;
+
+  const int64_t routed_tasks = runs[0]->up_tasks();
+  parallel_for(threads, up_tasks, [&](int64_t task, int64_t thread) {
+    if (task < routed_tasks) runs[0]->project_up(task, thread);
+    else runs[1]->project_up(task - routed_tasks, thread);
+  });
+  for (int64_t i = 0; i < count; i++) runs[i]->prepare_activations();
+
+  // A task owns some output columns of every token, so the sums need no locks and their order is fixed.
+  const Partition partition(1, routed.experts->w2.rows, most_rows, threads);
+  parallel_for(threads, partition.tasks(), [&](int64_t task, int64_t thread) {
+    partition.for_each_piece(task, [&](Rows piece) {
+      for (int64_t i = 0; i < count; i++) runs[i]->project_down(piece, sums, sums_stride, thread);
+    });
+  });
   return kOk;
 }
 

@@ -32,9 +32,15 @@ struct Routing {
   }
 };
 
-// Adds the weighted outputs of each token's experts, in order of local id, to its row of `sums`.
-// Rows of `sums` are `sums_stride` apart and have room for whole vectors.
-Status add_experts(const Experts& experts, TokenRows x, int64_t tokens, Routing routing, float* sums,
-                   int64_t sums_stride, int64_t threads);
+// A stack of experts, and which of them each token has chosen. Null for none.
+struct Chosen {
+  const Experts* experts;
+  Routing routing;
+};
+
+// Adds the weighted outputs of each token's routed experts, in order of local id, and then of its shared ones, to its
+// row of `sums`. Rows of `sums` are `sums_stride` apart.
+Status add_experts(Chosen routed, Chosen shared, TokenRows x, int64_t tokens, float* sums, int64_t sums_stride,
+                   int64_t threads);
 
 }  // namespace hal

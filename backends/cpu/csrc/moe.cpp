@@ -28,38 +28,38 @@ struct Tokens {
   }
 };
 
-Status add_routed(const Layer& layer, Tokens in, int64_t tokens, float* sums, int64_t stride, int64_t threads) {
-  if (in.routing.ids) return add_experts(layer.routed, in.x, tokens, in.routing, sums, stride, threads);
+Status add_chunk(const Layer& layer, Tokens in, int64_t tokens, float* sums, int64_t stride, int64_t threads) {
+  const int64_t to_route = in.routing.ids ? 0 : tokens, to_share = layer.shared.w13.data ? tokens : 0;
+  const int64_t choices = to_route * layer.router.top_k;
+  Scratch<float> floats(to_route * layer.router.experts + choices + to_share);
+  Scratch<int32_t> ids(choices + to_share);
+  if (!floats || !ids) return kOutOfMemory;
+  float *const weights = floats, *const gates = weights + choices, *const logits = gates + to_share;
 
-  Scratch<float> logits(tokens * layer.router.experts), weights(tokens * layer.router.top_k);
-  Scratch<int32_t> ids(tokens * layer.router.top_k);
-  if (!logits || !weights || !ids) return kOutOfMemory;
-  if (!in.logits.data) {
-    in.logits = {logits, kFloat32, layer.router.experts};
-    if (Status failure = linear(layer.logits, in.x, tokens, in.logits, threads)) return failure;
+  if (to_route) {
+    if (!in.logits.data) {
+      in.logits = {logits, kFloat32, layer.router.experts};
+      if (Status failure = linear(layer.logits, in.x, tokens, in.logits, threads)) return failure;
+    }
+    if (Status failure = route(layer.router, in.logits, in.ids, tokens, weights, ids, threads)) return failure;
+    in.routing = {weights, ids, sizeof(int32_t)};
   }
-  if (Status failure = route(layer.router, in.logits, in.ids, tokens, weights, ids, threads)) return failure;
-  return add_experts(layer.routed, in.x, tokens, {weights, ids, sizeof(int32_t)}, sums, stride, threads);
-}
 
-// The shared expert is a stack of one, which every token chooses with its gate as the weight.
-Status add_shared(const Layer& layer, TokenRows x, int64_t tokens, float* sums, int64_t stride, int64_t threads) {
-  Scratch<float> gates(tokens);
-  Scratch<int32_t> zeros(tokens);
-  if (!gates || !zeros) return kOutOfMemory;
-  std::fill_n(+zeros, tokens, 0);
-  std::fill_n(+gates, tokens, 1.0f);
+  // The shared expert is a stack of one, which every token chooses with its gate as the weight.
+  const Chosen shared{to_share ? &layer.shared : nullptr, {gates, ids + choices, sizeof(int32_t)}};
+  std::fill_n(ids + choices, to_share, 0);
+  std::fill_n(gates, to_share, 1.0f);
   if (layer.shared_gate.data) {
-    if (Status failure = linear(layer.shared_gate, x, tokens, {gates, kFloat32, 1}, threads)) return failure;
+    if (Status failure = linear(layer.shared_gate, in.x, tokens, {gates, kFloat32, 1}, threads)) return failure;
     for (int64_t t = 0; t < tokens; t += kLanes) store(gates + t, sigmoid(load(gates + t, tokens - t)), tokens - t);
   }
-  return add_experts(layer.shared, x, tokens, {gates, zeros, sizeof(int32_t)}, sums, stride, threads);
+  return add_experts({&layer.routed, in.routing}, shared, in.x, tokens, sums, stride, threads);
 }
 
 Status run_layer(const Layer& layer, Tokens in, int64_t tokens, void* out, int64_t threads) {
   const Experts& routed = layer.routed;
   const int64_t hidden = routed.w2.rows, stride = round_up(hidden, 32) + 16;
-  const int64_t floats = stride + routed.experts + std::max(routed.scratch_floats(), layer.shared.scratch_floats());
+  const int64_t floats = stride + routed.experts + routed.scratch_floats() + layer.shared.scratch_floats();
   // Every chunk reads the weights again, so it brings an average expert enough tokens to hide that.
   const int64_t fewest = std::min<int64_t>(ceil_div(32 * routed.experts, routed.top_k), 1024);
   const int64_t chunk = chunk_tokens(tokens, floats * sizeof(float), 32 << 20, fewest);
@@ -70,9 +70,7 @@ Status run_layer(const Layer& layer, Tokens in, int64_t tokens, void* out, int64
   for (int64_t start = 0; start < tokens; start += chunk) {
     const int64_t count = std::min(chunk, tokens - start);
     for_each_row(threads, count, hidden, [&](int64_t t, int64_t) { std::fill_n(sums + t * stride, stride, 0.0f); });
-    if (Status failure = add_routed(layer, in.from(start, routed.top_k), count, sums, stride, threads)) return failure;
-    if (layer.shared.w13.data)
-      if (Status failure = add_shared(layer, in.x.from(start), count, sums, stride, threads)) return failure;
+    if (Status failure = add_chunk(layer, in.from(start, routed.top_k), count, sums, stride, threads)) return failure;
     for_each_row(threads, count, hidden,
                  [&](int64_t t, int64_t) { result.write(start + t, 0, hidden, sums + t * stride); });
   }

@@ -213,6 +213,27 @@ HAL_INLINE Vec load(const int8_t* p) {
 #endif
 }
 
+// 2 * kLanes int8, as int16.
+HAL_INLINE UVec load_bytes_as_shorts(const int8_t* p) {
+#if defined(HAL_AVX512)
+  return UVec(_mm512_cvtepi8_epi16(read<__m256i>(p)));
+#elif defined(HAL_AVX2)
+  return UVec(_mm256_cvtepi8_epi16(read<__m128i>(p)));
+#elif defined(HAL_NEON)
+  return vreinterpretq_u32_s16(vmovl_s8(vld1_s8(p)));
+#else
+  using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
+  using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+  return UVec(__builtin_convertvector(read<Bytes>(p), Shorts));
+#endif
+}
+
+// The low byte of each lane.
+HAL_INLINE void store_bytes(void* p, UVec x) {
+  using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+  write(p, __builtin_convertvector(x, Bytes));
+}
+
 // Tails are rare, and out of line to keep the loops around them small.
 template <class T> __attribute__((noinline)) Vec load_tail(const T* p, int64_t count) {
   T padded[kLanes] = {};

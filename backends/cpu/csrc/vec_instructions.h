@@ -69,10 +69,23 @@ __attribute__((noinline)) inline IVec dot_int8(IVec sum, UVec a, UVec b) {
 
 }  // namespace model
 
+// On x86 these are assembly, which GCC neither reorders nor gives another register for the result. With intrinsics it
+// does both, and a tile that fills the registers then spills.
+
+HAL_INLINE Vec dot_float(Vec sum, Vec a, Vec b) {
+#if defined(HAL_AVX2) || defined(HAL_AVX512)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return fma(a, b, sum);
+#endif
+}
+
 // Each lane adds the products of its two bfloat16. Subnormals count as zero.
 HAL_INLINE Vec dot_bf16(Vec sum, UVec a, UVec b) {
 #if defined(HAL_AVX512_DOTS)
-  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
 #elif defined(HAL_NEON_MATRIX)
   return vbfdotq_f32(sum, vreinterpretq_bf16_u32(a), vreinterpretq_bf16_u32(b));
 #else
@@ -94,8 +107,7 @@ HAL_INLINE UVec narrow_to_bf16(Vec low, Vec high) {
 // Each lane adds the products of its four bytes. Those of `b` are signed.
 HAL_INLINE IVec dot_int8(IVec sum, UVec a, UVec b) {
 #if defined(HAL_AVX512_DOTS)
-  // With the intrinsic, GCC copies each sum to another register and back.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 #elif defined(HAL_NEON_DOT)
   return vdotq_s32(sum, vreinterpretq_s8_u32(a), vreinterpretq_s8_u32(b));
@@ -106,10 +118,10 @@ HAL_INLINE IVec dot_int8(IVec sum, UVec a, UVec b) {
 
 // Each lane adds the products of its two int16, which hold int8 values.
 HAL_INLINE IVec dot_int16(IVec sum, UVec a, UVec b) {
-#if defined(HAL_AVX512)
-  return sum + IVec(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-#elif defined(HAL_AVX2)
-  return sum + IVec(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#if defined(HAL_AVX2) || defined(HAL_AVX512)
+  IVec products;
+  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=v"(products) : "v"(a), "v"(b));
+  return sum;
 #elif defined(HAL_NEON)
   return vpadalq_s16(sum, vmulq_s16(vreinterpretq_s16_u32(a), vreinterpretq_s16_u32(b)));
 #else

@@ -55,7 +55,8 @@ def test_without_a_library_the_portable_tier_runs_and_says_why(reload_library, m
 
 
 def test_kernels_never_run_on_hardware_are_not_declared_proven():
-    for isa, proven in {"avx2": True, "plain": True, "avx512": False, "neon": False}.items():
+    unproven = dict.fromkeys(["avx512_bf16", "neon", "neon_dot", "neon_bf16"], False)
+    for isa, proven in ({"avx512": True, "avx2": True, "plain": True} | unproven).items():
         offers = CpuPlugin().kernels(Target(device="cpu", chip="any", features=(isa,)))
         assert {offer.claims.proven for offer in offers} == {proven}
 
@@ -158,8 +159,10 @@ def test_the_sanitizer_sees_one_element_too_many(isa):
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("objdump"), reason="reads x86-64 code")
 def test_each_library_holds_only_its_own_instructions():
     """AVX-512 must be built even where it cannot run; wide registers in a narrower build would crash old machines."""
-    widest = {}
-    for isa in ("plain", "avx2", "avx512"):
+    widest, dots = {}, {}
+    for isa in ("plain", "avx2", "avx512", "avx512_bf16"):
         code = subprocess.run(["objdump", "-d", _native.path_of(isa)], capture_output=True, check=True).stdout
         widest[isa] = next(name for name in ("zmm", "ymm", "xmm") if f"%{name}".encode() in code)
-    assert widest == {"plain": "xmm", "avx2": "ymm", "avx512": "zmm"}
+        dots[isa] = sum(name in code for name in (b"vdpbf16ps", b"vpdpbusd", b"vcvtne2ps2bf16"))
+    assert dots == {"plain": 0, "avx2": 0, "avx512": 0, "avx512_bf16": 3}
+    assert widest == {"plain": "xmm", "avx2": "ymm", "avx512": "zmm", "avx512_bf16": "zmm"}

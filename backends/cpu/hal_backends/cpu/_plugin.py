@@ -16,8 +16,8 @@ from hal_backends.cpu._pages import use_huge_pages
 from hal_backends.cpu._replay import DirectReplay
 
 _OPS = ("router", "experts", "moe", "linear", "norm", "attention", "qkv", "deltanet")
-# The others have run only under emulation or with generic vectors, so their kernels get a trial at build.
-_RUN_ON_HARDWARE = {"avx2", "plain"}
+# These have passed conformance on a real processor. The others' kernels get a trial at build.
+_RUN_ON_HARDWARE = {"avx512", "avx2", "plain"}
 _KERNELS: tuple[type[Kernel[Any]], ...] = (
     _moe.Router,
     _moe.Experts,
