@@ -140,7 +140,7 @@ template <class Step, int Tokens> class Tile {
           sums[t * kWidth + r] = Step::add(sums[t * kWidth + r], weights[r], inputs);
       }
       // Reload the weights for the next part, if no register is free to keep them.
-      if constexpr (kGroup == 1 && kSums + 2 * kWidth >= kRegisters) asm volatile("" ::: "memory");
+      if constexpr (kRegisters == 16 && kSums + 2 * kWidth >= kRegisters) asm volatile("" ::: "memory");
     }
   }
 

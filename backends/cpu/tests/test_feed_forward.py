@@ -1,6 +1,8 @@
 """Router, experts, MoE, linear and norm against the reference, on every build of the kernels."""
 
+import contextlib
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,9 @@ from hypothesis import strategies as st
 
 import hal
 from hal.testing import run_sample, sample_weights
+from hal_backends.cpu import _native
+from hal_backends.cpu.reference import experts as reference_experts
+from hal_backends.cpu.reference import moe as reference_moe
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 FORMATS = [*((dtype, None) for dtype in DTYPES), (torch.bfloat16, "w8a16"), (torch.bfloat16, "w8a8")]
@@ -71,12 +76,36 @@ def assert_close(got, want, *, requantised=False):
     assert close.all(), f"off by up to {(got.double() - want.double()).abs().max():.3g}; allowed: {noise:.3g}"
 
 
+def multiplies_in_bfloat16(spec):
+    has_instruction = _native.library().isa.endswith(("_bf16", "_dots"))
+    return has_instruction and spec.traits().get("dtype") == "bfloat16"
+
+
+def is_requantised(spec):
+    return "w8a8" in spec.traits().values() or (spec.op in ("experts", "moe") and multiplies_in_bfloat16(spec))
+
+
+@contextlib.contextmanager
+def rounding_as_the_build_does(spec):
+    """The bfloat16 instruction takes its operands in bfloat16, so the reference rounds those where a build does."""
+
+    def project(x, tensors, matrix, bias, quant, *expert, exact=reference_experts.project):
+        if multiplies_in_bfloat16(spec) and matrix.endswith("w2") and not (quant and quant.scheme == "w8a8"):
+            x = x.bfloat16().double()
+        return exact(x, tensors, matrix, bias, quant, *expert)
+
+    with mock.patch.object(reference_experts, "project", project), mock.patch.object(reference_moe, "project", project):
+        yield
+
+
 def check_against_reference(cpu, reference, spec, tokens, weights=None):
     weights = weights or sample_weights(spec)
     assert cpu.supports(spec).native
-    got, want = (run_sample(backend.build(spec, **weights), tokens) for backend in (cpu, reference))
+    got = run_sample(cpu.build(spec, **weights), tokens)
+    with rounding_as_the_build_does(spec):
+        want = run_sample(reference.build(spec, **weights), tokens)
     for name in want:
-        assert_close(got[name], want[name], requantised="w8a8" in spec.traits().values())
+        assert_close(got[name], want[name], requantised=is_requantised(spec))
 
 
 @seeded
@@ -103,8 +132,9 @@ def test_moe_from_input_logits_or_routing(cpu, reference, spec, tokens, router_d
     logits = torch.randn(tokens, experts.num_experts, generator=random)
     routing = logits.sigmoid().topk(experts.top_k)
     for given_by_caller in ({}, {"logits": logits.to(router_dtype)}, {"routing": tuple(routing)}):
-        got, want = (op(x, token_ids=torch.arange(tokens), **given_by_caller) for op in (ours, theirs))
-        assert_close(got, want, requantised="w8a8" in spec.traits().values())
+        with rounding_as_the_build_does(spec):
+            got, want = (op(x, token_ids=torch.arange(tokens), **given_by_caller) for op in (ours, theirs))
+        assert_close(got, want, requantised=is_requantised(spec))
 
 
 @seeded
@@ -134,6 +164,18 @@ def test_linear_across_blocks_and_threads(cpu, reference, set_threads, dtype, qu
     set_threads(3)
     spec = hal.LinearSpec(in_features=columns, out_features=rows, dtype=dtype, quant=quant, has_bias=True)
     check_against_reference(cpu, reference, spec, tokens)
+
+
+@pytest.mark.parametrize(("dtype", "quant"), FORMATS)
+def test_every_tile_gives_a_token_the_same_result(cpu, reference, dtype, quant):
+    spec = hal.LinearSpec(in_features=200, out_features=37, dtype=dtype, quant=quant)
+    weights = sample_weights(spec)
+    x = torch.randn(9, 200, generator=torch.Generator().manual_seed(0)).to(dtype)
+    linear = cpu.build(spec, **weights)
+    together = linear(x)
+    assert_close(together, reference.build(spec, **weights)(x), requantised=is_requantised(spec))
+    for tokens in range(1, 9):
+        assert torch.equal(linear(x[:tokens]), together[:tokens])
 
 
 def test_an_expert_with_more_tokens_than_one_product_takes(cpu, reference, set_threads):
