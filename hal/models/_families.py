@@ -358,7 +358,7 @@ FAMILIES = {
         | _experts(192, 8, 1536, n_shared_experts=1, routed_scaling_factor=2.826)
         | {"attention_bias": False, "intermediate_size": 13312, "mlp_bias": False, "mlp_layer_types": None},
         fixed=_SIGMOID | _RENORMALIZED | {"first_k_dense_replace": 1},
-        assumes={"first_k_dense_replace": [1], "qk_norm": [True], "route_norm": [True]},
+        assumes={"first_k_dense_replace": [1], "num_shared_experts": [1], "qk_norm": [True], "route_norm": [True]},
         spellings=_EITHER_COUNT | _SHARED_COUNT | {"routed_scaling_factor": ("router_scaling_factor",)},
         names=Names(
             router=("mlp.router.gate", "mlp.gate"),
