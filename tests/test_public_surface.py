@@ -166,6 +166,8 @@ def test_code_outside_the_core_imports_only_public_modules():
         for module in imported_modules(path)
         if module.split(".")[0] == "hal" and module not in MODULES
         if not (module.startswith("hal.integrations") and path.is_relative_to(ROOT / "hal"))
+        # The suite works from what ops and formats say of themselves. import-linter lists the modules.
+        if not (module.startswith(("hal.core", "hal.formats", "hal.ops")) and path.is_relative_to(ROOT / "conformance"))
     ]
     assert private == []
 

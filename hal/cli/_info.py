@@ -24,11 +24,8 @@ def info(
     if backend is None and not emulate:
         statuses, default = hal.list_backends(), _default()
         if as_json:
-            print(
-                json.dumps(
-                    {"format_version": 1, "default": default, "backends": list(map(_as_json, statuses))}, indent=2
-                )
-            )
+            document = {"format_version": 1, "default": default, "backends": list(map(_as_json, statuses))}
+            print(json.dumps(document, indent=2))
             return
         for status in sorted(statuses, key=lambda status: status.capabilities is None):
             if status.capabilities:
