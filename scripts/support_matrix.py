@@ -12,6 +12,7 @@ from typing import Any
 
 import hal
 import hal_conformance
+from hal.formats.quant import QUANT_OPTIONS
 from hal.ops.registry import definitions
 from hal.vendor import Claims, one_of
 from hal_conformance._features import feature_name
@@ -89,7 +90,7 @@ def cell(
     if trait == "dtype" and value not in capabilities.target.dtypes:
         return "refused"
     kernels = [c for c in capabilities.kernels if c.op == spec.op and c.native and not c.composed]
-    projection = trait in ("output_gate", "has_bias", "quant", "smooth")
+    projection = trait in ("output_gate", "has_bias", *QUANT_OPTIONS)
     if spec is hal.QKVSpec and projection and trait != "output_gate":
         # No spec has a projection's options together with projected input.
         kernels = [c for c in kernels if declares(c, spec, "projected", False)]

@@ -22,7 +22,7 @@ def small_probes(monkeypatch):
 
 
 def test_json_has_every_case_checked_and_timed():
-    ops, quants = ["experts", "moe", "router", "linear", "norm"], ["none", "w8a8", "w8a16"]
+    ops, quants = ["experts", "moe", "router", "linear", "norm"], ["none", "w8a8", "w8a16", "fp8+fp8", "int4+g32+zero"]
     choices = [f"--op={op}" for op in ops] + [f"--quant={quant}" for quant in quants]
     result = CliRunner().invoke(app, [*QUICK, *choices, "--tokens=1", "--tokens=5", "--json"])
     assert result.exit_code == 0, result.output
@@ -30,7 +30,8 @@ def test_json_has_every_case_checked_and_timed():
     assert report["format_version"] == 1 and list(report["call_overhead_us"]) == ops
     assert len(report["results"]) == 2 * (3 * len(quants) + 2)
     for row in report["results"]:
-        assert row["native"] and row["baselines_ms"] and not row["disagrees_with"]
+        assert row["baselines_ms"] and not row["disagrees_with"]
+        assert row["native"] or "+" in row["case"]
         assert min(row["ms"], row["floor_ms"], *row["baselines_ms"].values()) > 0
 
 
@@ -46,6 +47,18 @@ def test_the_floor_is_the_larger_of_reading_and_multiplying(monkeypatch):
     assert (int8.bound, int8.floor_ms) == ("arithmetic", pytest.approx(64 * 2 * weights * 2 / 8e3))
 
 
+@pytest.mark.parametrize(
+    ("quant", "bits"), [("fp8_group", 8.25), ("mxfp4+int8", 4.25), ("nvfp4", 4.75), ("int4+g32+zero", 4.75)]
+)
+def test_the_memory_floor_counts_scales_and_zero_points(monkeypatch, quant, bits):
+    monkeypatch.setattr(floors.Floors, "bytes_per_second", lambda self: 1e6)
+    options = _bench.Options(model="tiny", tokens=(1,), quants=(quant,), seconds=0, baselines=False)
+    experts, linear = _bench.run(hal.get_backend("cpu"), ["experts", "linear"], options).results
+    assert experts.case == f"{quant}, T=1"
+    assert experts.floor_ms == pytest.approx(2 * 3 * 128 * 128 * bits / 8 / 1e3)
+    assert linear.floor_ms == pytest.approx(512 * 128 * bits / 8 / 1e3)
+
+
 def test_a_wrong_result_is_flagged_and_exits_1(monkeypatch):
     right = hal.Norm.__call__
     monkeypatch.setattr(hal.Norm, "__call__", lambda op, x, **others: right(op, x) * 1.2)
@@ -57,7 +70,7 @@ def test_nan_agrees_with_nothing():
     assert not timing.agree(torch.full((2, 3), torch.nan), torch.ones(2, 3))
 
 
-@pytest.mark.parametrize("argument", ["--tokens=0", "--dtype=int4", "--quant=fp8", "--seconds=-1"])
+@pytest.mark.parametrize("argument", ["--tokens=0", "--dtype=int4", "--quant=fp6", "--quant=fp8+int8", "--seconds=-1"])
 def test_a_bad_option_exits_2(argument):
     assert CliRunner().invoke(app, [*QUICK, argument]).exit_code == 2
 

@@ -21,10 +21,16 @@ class _DType(str, Enum):
     float32 = "float32"
 
 
-class _Quant(str, Enum):
-    none = "none"
-    w8a8 = "w8a8"
-    w8a16 = "w8a16"
+def _check_quants(names: list[str] | None) -> list[str] | None:
+    from pydantic import ValidationError
+
+    for name in names or ():
+        try:
+            if name != "none":
+                hal.QuantSpec(scheme=name)
+        except ValidationError as error:
+            raise typer.BadParameter(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+    return names
 
 
 def bench(
@@ -34,8 +40,13 @@ def bench(
     tokens: Annotated[
         list[int] | None, typer.Option(min=1, max=65536, help="Tokens per call; by default 1, 8, 64, 512. Repeatable.")
     ] = None,
-    dtype: Annotated[_DType, typer.Option(help="Of activations, and of weights that are not int8.")] = _DType.bfloat16,
-    quant: Annotated[list[_Quant] | None, typer.Option(help="How weights are quantised. Repeatable.")] = None,
+    dtype: Annotated[
+        _DType, typer.Option(help="Of activations, and of weights that are not quantised.")
+    ] = _DType.bfloat16,
+    quant: Annotated[
+        list[str] | None,
+        typer.Option(callback=_check_quants, help="none, or a format such as w8a8, fp8 or int4+g32+int8. Repeatable."),
+    ] = None,
     seconds: Annotated[float, typer.Option(min=0, help="Time given to each contender in each case.")] = 1.0,
     baselines: Annotated[bool, typer.Option(help="Check and time plain torch too.")] = True,
     tune: Annotated[bool, typer.Option("--tune", help="First find and store this device's best tile sizes.")] = False,
@@ -53,7 +64,7 @@ def bench(
         model=model.value,
         dtype=getattr(torch, dtype.value),
         tokens=tuple(tokens or _bench.Options.tokens),
-        quants=tuple(None if scheme is _Quant.none else scheme.value for scheme in quant or [_Quant.none]),
+        quants=tuple(None if name == "none" else name for name in quant or ["none"]),
         seconds=seconds,
         baselines=baselines,
     )

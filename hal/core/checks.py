@@ -64,6 +64,8 @@ def _check_weight(name: str, value: Any, weight: Weight, device: torch.device) -
         dtypes = (weight.dtype,)
         if isinstance(value, Tensor) and dtype_name(value.dtype) == weight.alias:
             value = value.detach().view(weight.dtype)
+        elif hasattr(torch, weight.alias):  # so that the error names it
+            dtypes += (getattr(torch, weight.alias),)
     if isinstance(value, Tensor) and weight.kind == "vector" and value.dim() == len(weight.shape) + 1:
         # Checkpoints keep a unit axis on scales, gates and convolution weights.
         squeezed = (value.squeeze(axis) for axis in range(value.dim()))

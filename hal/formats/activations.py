@@ -11,7 +11,7 @@ from hal.formats.runs import join_runs, largest_magnitudes, split_runs
 
 # In both, an input near a tie may land one step away.
 INT8_UNIT = 1.5 * 2**-8
-FP8_UNIT = 2**-6
+FP8_UNIT = 2**-7
 
 
 @dataclass(frozen=True)

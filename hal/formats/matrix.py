@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +47,8 @@ class Matrix:
                 raise InvalidInput(
                     f"a {first.format.name} matrix cannot be joined to one of another format; convert it"
                 )
-            if "scale" in first.parts and first._grid("scale").rows is None:
+            scale = first.format.grids.get("scale")
+            if scale and scale.rows is None and matrix.parts["scale"] is not first.parts["scale"]:
                 raise InvalidInput(
                     f"{first.format.name} matrices have a scale each; convert them to {first.format.finer} to join them"
                 )
@@ -68,6 +69,11 @@ class Matrix:
     def shape(self) -> tuple[int, ...]:
         *leading, packed = self.values.shape
         return (*leading, packed * (self.format.grids["values"].columns or 1))
+
+    @property
+    def nbytes(self) -> int:
+        """Of all that is stored, scales included."""
+        return sum(tensor.nbytes for tensor in self.parts.values())
 
     def named(self, name: str, *, bias: str = "bias") -> dict[str, Tensor]:
         """The tensors as `build` takes them: the inverse of `find`."""
@@ -92,7 +98,7 @@ class Matrix:
         """
         source, target = self.format, quant._format
         if not _holds_exactly(target, source):
-            raise InvalidInput(f"a {source.name} matrix cannot be converted exactly to {quant!r}")
+            raise InvalidInput(f"a {source.name} matrix cannot be converted exactly to {quant.name}")
         parts = dict(self.parts)
         for role, grid in target.grids.items():
             if role not in source.grids and grid.implied is not None:
@@ -125,13 +131,14 @@ class Matrix:
                 tensor = repeat_each(tensor, old // new if old else length, dim, length)
         return tensor
 
-    def _pieces(self) -> Iterator[Matrix]:
+    def _pieces(self) -> list[Matrix]:
         """Runs of whole blocks of rows, each small enough to decode."""
-        shape, block = self.shape, self.format.block("rows")
-        rows = shape[-2]
-        step = max(1, PIECE_ELEMENTS * rows // math.prod(shape) // block) * block
-        for start in range(0, rows, step):
-            yield self if step >= rows else self.rows(start, min(start + step, rows))
+        shape = self.shape
+        if (size := math.prod(shape)) <= PIECE_ELEMENTS:
+            return [self]
+        rows, block = shape[-2], self.format.block("rows")
+        step = max(1, PIECE_ELEMENTS * rows // size // block) * block
+        return [self.rows(start, min(start + step, rows)) for start in range(0, rows, step)]
 
     def _cut(self, axis: Axis, start: int, stop: int) -> Matrix:
         self._check_boundary(axis, start)

@@ -1,6 +1,7 @@
 """What a spec says about its matrices' format, and the traits and tensors that follow."""
 
 from collections.abc import Mapping
+from itertools import product
 from typing import Any, Literal
 
 import torch
@@ -14,18 +15,28 @@ from hal.formats.format import FLOAT, MatrixPart, WeightFormat, tensor_name
 from hal.formats.registry import FORMATS
 
 _ADDED: dict[Scalar, int] = {name: each.revision for name, each in FORMATS.items() if each.revision > 1}
+_MOST_RANKS = 64  # that a message suggests
+_GROUP_SIZES = (32, 64, 128)
 QUANT_OPTIONS = {
     "quant": Option(None, (None, *FORMATS), added=_ADDED),
     "smooth": FLAG,
-    "group_size": Option(None, (None, 32, 64, 128), revision=2),
+    "group_size": Option(None, (None, *_GROUP_SIZES), revision=2),
     "zero_point": Option(False, (False, True), revision=2),
     "activations": Option(None, (None, *ROUNDINGS), revision=2),
 }
 _CHOICES = ("group_size", "zero_point", "activations")
+_WORDS: dict[str, tuple[str, Scalar]] = {
+    **{f"g{size}": ("group_size", size) for size in _GROUP_SIZES},
+    "zero": ("zero_point", True),
+    **{name: ("activations", name) for name in ROUNDINGS},
+}
 
 
 class QuantSpec(Model):
-    """The format of quantised weights. Also given by name, as "w8a8". docs/ops.md describes each."""
+    """The format of quantised weights. docs/ops.md describes each.
+
+    Also given by name, with any choices after it: "w8a8", "mxfp4+int8" or "int4+g32+zero".
+    """
 
     scheme: str
     smooth: bool = False
@@ -41,10 +52,20 @@ class QuantSpec(Model):
     @classmethod
     def _from_name(cls, value: Any) -> Any:
         fields = {"scheme": value} if isinstance(value, str) else value
-        if isinstance(fields, dict) and fields.get("group_size") is None:
-            named = FORMATS.get(str(fields.get("scheme")), FLOAT)
-            if "group_size" in named.choices:
-                return fields | {"group_size": named.grids["scale"].columns}
+        if not isinstance(fields, dict) or not isinstance(name := fields.get("scheme"), str):
+            return fields
+        scheme, *words = name.split("+")
+        fields = fields | {"scheme": scheme}
+        for word in words:
+            if word not in _WORDS:
+                raise ValueError(f"quant is {name!r}; expected one of {', '.join(_WORDS)} after each +")
+            field, choice = _WORDS[word]
+            if fields.get(field) and fields[field] != choice:
+                raise ValueError(f"quant is {name!r}, and {field} is already {fields[field]}; expected one value")
+            fields[field] = choice
+        named = FORMATS.get(scheme, FLOAT)
+        if "group_size" in named.choices and fields.get("group_size") is None:
+            fields["group_size"] = named.grids["scale"].columns
         return fields
 
     @model_validator(mode="after")
@@ -66,6 +87,22 @@ class QuantSpec(Model):
         """Saved trial verdicts are keyed by a spec's dump, which must therefore not grow."""
         return {name: value for name, value in serialize(self).items() if value or name not in _CHOICES}
 
+    @property
+    def name(self) -> str:
+        """The scheme and its choices, as `quant` takes them. Smoothing, which the tensors imply, is left out."""
+        words = [word for word, (field, choice) in _WORDS.items() if getattr(self, field) == choice]
+        return "+".join([self.scheme, *words])
+
+    def check_shards(self, name: str, size: int, ranks: int) -> None:
+        """Refuse to share a matrix's `size` inputs evenly among `ranks` if that would cut a block."""
+        block = self._format.block("columns")
+        if ranks > 1 and block > 1 and size % (ranks * block):
+            working = [count for count in range(1, min(size, _MOST_RANKS) + 1) if size % (count * block) == 0] or [1]
+            raise InvalidInput(
+                f"tp_size is {ranks}, which cuts the {size} inputs of {name} inside {self.name}'s blocks of {block}; "
+                f"expected a tp_size of {', '.join(map(str, working))}"
+            )
+
     def finer(self) -> "QuantSpec":
         """The format that holds these weights exactly and can be cut or joined at any row. Most are their own."""
         return self.model_copy(update={"scheme": self._format.finer or self.scheme})
@@ -77,6 +114,16 @@ class QuantSpec(Model):
     @property
     def _smooths(self) -> bool:
         return "smooth" in FORMATS[self.scheme].grids
+
+
+def variants() -> list[QuantSpec]:
+    """Every format, with every combination of its choices."""
+    found = []
+    for scheme, weight_format in FORMATS.items():
+        plain = QuantSpec(scheme=scheme)
+        values = [dict.fromkeys((getattr(plain, name), *weight_format.choices.get(name, ()))) for name in _CHOICES]
+        found += [plain.model_copy(update=dict(zip(_CHOICES, chosen, strict=True))) for chosen in product(*values)]
+    return found
 
 
 def quant_traits(quant: QuantSpec | None) -> dict[str, Scalar]:

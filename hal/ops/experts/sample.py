@@ -10,7 +10,7 @@ from torch import Tensor
 from hal.core.spec import Weight
 from hal.formats.matrix import Matrix
 from hal.ops.experts.spec import ExpertsSpec
-from hal.ops.linear.sample import decoded
+from hal.ops.linear.sample import plain_product
 from hal.ops.sample import Baselines, Cost, Run, Sample, Shape, Tensors
 
 
@@ -54,7 +54,7 @@ class ExpertsSample(Sample[ExpertsSpec]):
         """Each chosen expert is read once."""
         spec, ids = self.spec, arguments[2]
         products = (3 if spec.gated else 2) * spec.hidden_size * spec.intermediate_size
-        size = weights["w13"][0].nbytes + weights["w2"][0].nbytes
+        size = sum(Matrix.find(weights, name, spec.quant).expert(0).nbytes for name in ("w13", "w2"))
         return Cost(len(ids.unique()) * size, 2 * ids.numel() * products)
 
     def baselines(self, op: Any, weights: Tensors, arguments: tuple[Any, ...]) -> Baselines:
@@ -68,7 +68,7 @@ def _loop(networks: list[list[Matrix]], x: Tensor, shares: Tensor, ids: Tensor) 
     for expert in ids.unique().tolist():
         tokens, choices = (ids == expert).nonzero(as_tuple=True)
         w13, w2 = networks[expert]
-        gate, up = F.linear(x[tokens], decoded(w13, x.dtype)).chunk(2, -1)
-        y = F.linear(F.silu(gate) * up, decoded(w2, x.dtype))
+        gate, up = plain_product(x[tokens], w13).chunk(2, -1)
+        y = plain_product(F.silu(gate) * up, w2)
         out.index_add_(0, tokens, y * shares[tokens, choices, None].to(x.dtype))
     return out

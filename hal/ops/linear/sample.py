@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hal.formats.activations import ROUNDINGS
 from hal.formats.format import FLOAT
 from hal.formats.int8 import Int8
 from hal.formats.matrix import Matrix
@@ -27,15 +28,21 @@ class LinearSample(Sample[LinearSpec]):
 
     def cost(self, weights: Tensors, arguments: tuple[Any, ...]) -> Cost:
         products = len(arguments[0]) * self.spec.in_features * self.spec.out_features
-        return Cost(weights["weight"].nbytes, 2 * products)
+        return Cost(Matrix.find(weights, "weight", self.spec.quant).nbytes, 2 * products)
 
     def baselines(self, op: Any, weights: Tensors, arguments: tuple[Any, ...]) -> Baselines:
         matrix = Matrix.find(weights, "weight", self.spec.quant)
-        return {"torch": lambda x: F.linear(x, decoded(matrix, x.dtype))}
+        return {"torch": lambda x: plain_product(x, matrix)}
 
 
-def decoded(matrix: Matrix, dtype: torch.dtype) -> Tensor:
-    """A matrix as a model without kernels for its format gets it: decoded for each use."""
+def plain_product(x: Tensor, matrix: Matrix) -> Tensor:
+    """What a model does without kernels for a format: it decodes the matrix for each use."""
+    if matrix.format.activations == "fp8":  # too coarse for the result to agree otherwise
+        x = ROUNDINGS["fp8"](x.float()).to(x.dtype)
+    return F.linear(x, _decoded(matrix, x.dtype))
+
+
+def _decoded(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     if matrix.format is FLOAT:
         return matrix.values
     if isinstance(matrix.format, Int8):  # with no pass in float32, which would slow the baseline

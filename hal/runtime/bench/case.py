@@ -9,6 +9,7 @@ import torch
 
 from hal.core.op import Op
 from hal.core.spec import Spec
+from hal.formats.quant import QuantSpec
 from hal.ops.registry import definitions, sample_of
 from hal.ops.sample import BatchSample, Shape, Step, Tensors
 from hal.runtime.backend import Backend
@@ -78,7 +79,7 @@ def cases(op: str, backend: Backend, options: Options) -> Iterator[Case]:
 def cases_of(backend: Backend, spec: Spec[Any], steps: Mapping[str, Step]) -> Iterator[Case]:
     weights, traits = sample_weights(spec, device=backend.device), spec.traits()
     op = backend.build(spec, **weights)
-    precision = traits.get("quant") or traits.get("dtype", "float32")
+    precision = quant.name if (quant := _quant_of(spec)) else traits.get("dtype", "float32")
     for name, step in steps.items():
         yield _case(op, weights, f"{precision}, {name}", step)
 
@@ -91,10 +92,14 @@ def smallest_call(op: str, backend: Backend, options: Options) -> Callable[[], o
     return sample_call(backend.build(spec, **sample_weights(spec, device=backend.device)), 1, context=1)
 
 
+def _quant_of(spec: Spec[Any]) -> QuantSpec | None:
+    return next(filter(None, (getattr(each, "quant", None) for each in (spec, *spec.parts().values()))), None)
+
+
 def _case(op: Op[Any, Any], weights: Tensors, name: str, step: Step) -> Case:
     sample = sample_of(op.spec)
-    weight_format = sample.coarsest_format()
-    operands = weight_format.grids["values"].dtype if weight_format.quantizes_inputs else None
+    # Where a device multiplies fp8, it does so at the rate of int8.
+    operands = torch.int8 if sample.coarsest_format().quantizes_inputs else None
 
     def afresh() -> Draw:
         arguments = sample_call(op, step.tokens, sequences=step.sequences, context=step.context).args
