@@ -32,7 +32,7 @@ class ReferencePlugin(Plugin):
     def kernels(self, target: Target) -> Sequence[Offer]:
         offers = []
         for kernel in KERNELS:
-            limits = all_options(kernel.spec_type)
+            limits = all_options(kernel.spec_type, revision=2)
             if kernel is moe.MoE:
                 limits["expert_parallel"] = one_of(False)  # the composed kernel does the exchange
             offers.append(kernel.declare("reference", limits, graph="any", proven=True))
