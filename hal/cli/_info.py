@@ -10,6 +10,7 @@ from rich.text import Text
 
 import hal
 from hal.core.limits import NEWEST
+from hal.core.terminal import printable
 from hal.ops.registry import definitions
 from hal.vendor import Claims, all_options
 
@@ -31,7 +32,9 @@ def info(
             if status.capabilities:
                 _show(console, status.capabilities, is_default=status.name == default)
             else:
-                console.print(Text.assemble((f"{status.name}: not available", "bold"), f"\n  {status.problem}\n"))
+                console.print(
+                    Text.assemble((f"{status.name}: not available", "bold"), printable(f"\n  {status.problem}\n"))
+                )
         return
     try:
         capabilities = hal.get_backend(backend, emulate=emulate).capabilities
@@ -73,16 +76,18 @@ def _show(console: Console, capabilities: hal.Capabilities, *, is_default: bool)
         f"evidence: {target.evidence}",
         f"collectives: {target.collective}",
     ]
-    console.print("  " + "; ".join(filter(None, facts)))
+    console.print("  " + printable("; ".join(filter(None, facts))))
     table = Table("op", "kernel", "graph", "limits", box=None, padding=(0, 0, 0, 2))
     for op in definitions():
         native = [claims for claims in capabilities.kernels if claims.op == op and claims.native]
         for claims in native:
-            table.add_row(op, Text(claims.name), claims.graph, Text(_limits(claims)))
+            table.add_row(op, Text(printable(claims.name)), claims.graph, Text(printable(_limits(claims))))
         if op in target.gaps or not native:
             composed = any(claims.op == op and claims.composed for claims in capabilities.kernels)
             fallback = "its parts' kernels run" if composed else "the portable tier is in use"
-            table.add_row(op, "composed" if composed else "portable", "any", Text(target.gaps.get(op, fallback)))
+            table.add_row(
+                op, "composed" if composed else "portable", "any", Text(printable(target.gaps.get(op, fallback)))
+            )
     console.print(table, "")
 
 

@@ -221,6 +221,15 @@ def test_text_from_a_file_cannot_steer_the_terminal(run, config, tmp_path):
     assert all("\x1b" not in out + err and "x\\x1b[31m" in out + err for _, out, err in shown)
 
 
+def test_a_plugins_text_cannot_steer_the_terminal(run, monkeypatch):
+    def probe(self, device):
+        raise hal.BackendUnavailable("x\x1b[31m")
+
+    monkeypatch.setattr("hal_backends.biren.BirenPlugin.probe", probe)
+    out = run("info")[1]
+    assert "\x1b" not in out and "x\\x1b[31m" in out
+
+
 def test_a_norm_across_heads_cannot_be_divided():
     assert check({"model_type": "olmoe"}, ACME, ep_size=2)
     assert "across heads" in check({"model_type": "olmoe"}, ACME, tp_size=2).not_covered[0]
