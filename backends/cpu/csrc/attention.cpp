@@ -1,11 +1,9 @@
 // Paged attention for any batch.
 //
-// The query heads that share a KV head are folded into rows, token by token, and a job is a block of those rows. It
-// walks its keys a tile at a time under a running softmax, starts afresh at each part, and merges the parts in order.
+// The query heads that share a KV head are folded into rows, token by token, and a job is a block of those rows. Each
+// tile of keys gets a softmax of its own. A part merges its tiles in order, and the result merges the parts in order.
 // Tiles and parts sit at fixed positions in the sequence, so a row's bits depend on nothing but its query and keys:
-// not on the batch, the chunking, the layout, the threads, nor on whether the parts ran side by side (split-KV).
-#include <new>
-
+// not on the batch, the chunking, the layout, the threads, nor on whether they ran side by side (split-KV).
 #include "attention_worker.h"
 
 namespace hal::attention {
@@ -14,46 +12,70 @@ namespace {
 // Multiply-adds, a memory read counting as two rows, below which waking threads costs more than it saves.
 constexpr int64_t kWorkWorthThreads = 1 << 16;
 
-int run(const Call& call, int64_t threads) {
+// A piece of a job's keys, or one row of a split job to merge.
+struct Task {
+  const Split* split;
+  int64_t index;
+};
+
+template <class T> int run(const Call& call, int64_t threads) {
   double work = 0;
   for_each_job(call, threads, [&](const Job& job) { work += job.work(); });
   if (work * call.width < kWorkWorthThreads) threads = 1;
-  // Split a job that is more than half of a thread's share.
-  auto pieces_of = [&](const Job& job) -> int64_t {
-    if (threads == 1 || job.rows.size() > kSmallBlockRows) return 1;
-    return std::clamp<int64_t>(int64_t(2 * threads * (job.work() / work) + 0.9), 1, job.parts().size());
-  };
-  auto partial_floats = [&](const Job& job) {
-    return job.parts().size() * job.all_rows() * Softmax::row_floats(call.width);
-  };
 
-  int64_t count = 0, floats = 0, tallest = 0;
+  int64_t jobs = 0, pieces = 0, merges = 0, partial_rows = 0;
+  Workspace<T> workspace(call);
   for_each_job(call, threads, [&](const Job& job) {
-    count += pieces_of(job);
-    floats += pieces_of(job) > 1 ? partial_floats(job) : 0;
-    tallest = std::max(tallest, job.all_rows());
+    const Split cut = split(job, work, threads);
+    jobs++;
+    pieces += cut.pieces;
+    merges += cut.pieces > 1 ? job.all_rows() : 0;
+    partial_rows += cut.partial_rows();
+    workspace.make_room(job);
   });
-  const Workspace workspace(call, tallest);
-  const Scratch<Task> tasks(count);
-  const Scratch<float> memory(threads * workspace.size + floats);
-  if (!tasks || !memory) return kOutOfMemory;
+  const int64_t row_floats = Softmax::row_floats(call.width), size = call.plan.cache.head_dim;
+  const Scratch<Split> splits(jobs);
+  const Scratch<Task> tasks(pieces + merges);
+  const Scratch<int64_t> dim_offsets(size);
+  const Scratch<float> memory(threads * workspace.size + partial_rows * row_floats);
+  if (!splits || !tasks || !dim_offsets || !memory) return kOutOfMemory;
+  for (int64_t d = 0; d < size; d++) dim_offsets[d] = d * call.cache.k.dim_stride;
 
-  Task* next = tasks;
-  int64_t partials = threads * workspace.size;
+  Split* next_split = splits;
+  Task *next_piece = tasks, *next_merge = tasks + pieces;
+  float* partials = memory + threads * workspace.size;
   for_each_job(call, threads, [&](const Job& job) {
-    const Range parts = job.parts();
-    const int64_t pieces = pieces_of(job);
-    Task* const leader = pieces > 1 ? next : nullptr;
-    auto cut = [&](int64_t i) { return parts.first + parts.size() * i / pieces; };
-    for (int64_t i = 0; i < pieces; i++) new (next++) Task{job, {cut(i), cut(i + 1)}, leader, partials};
-    if (leader) partials += partial_floats(job);
+    Split* const cut = next_split++;
+    *cut = split(job, work, threads);
+    cut->partials = std::exchange(partials, partials + cut->partial_rows() * row_floats);
+    for (int64_t i = 0; i < cut->pieces; i++) *next_piece++ = {cut, i};
+    for (int64_t row = 0; cut->pieces > 1 && row < job.all_rows(); row++) *next_merge++ = {cut, row};
   });
-  parallel_for(threads, count, [&](int64_t index, int64_t thread) {
-    with_float_type(call.plan.cache.dtype, [&](auto type) {
-      Task& task = tasks[index];
-      const Worker<decltype(type)> worker(call, task.job, memory + thread * workspace.size, workspace);
-      if (task.leader) worker.run_piece(task, memory + task.partials);
-      else worker.run_whole();
+
+  auto totals = [&](int64_t thread) { return Totals<T>(call, memory + thread * workspace.size, workspace); };
+  parallel_for(threads, pieces, [&](int64_t index, int64_t thread) {
+    const Split* const cut = tasks[index].split;
+    const Job& job = cut->job;
+    const Range units = cut->piece(tasks[index].index), walk = job.keys & keys_of(units, cut->unit_keys);
+    count_work(Job{job.sequence, job.heads, job.rows, walk}.work());
+    Worker<T> worker(call, job, walk, memory + thread * workspace.size, workspace, dim_offsets);
+    if (cut->pieces == 1)
+      return totals(thread).finish(job, [&](Range keys, const Softmax& part) { worker.attend(keys, part); });
+    for (int64_t unit = units.first; unit < units.last; unit++) {
+      const Softmax partial = cut->softmax(unit, call.width);
+      partial.clear(job.all_rows());
+      worker.attend(walk & keys_of({unit, unit + 1}, cut->unit_keys), partial);
+    }
+  });
+  if (!merges) return kOk;
+  parallel_for(threads, merges, [&](int64_t index, int64_t thread) {
+    const Split& cut = *tasks[pieces + index].split;
+    const int64_t row = tasks[pieces + index].index;
+    count_work(cut.units().size());
+    totals(thread).finish(cut.job.only(row), [&](Range keys, const Softmax& part) {
+      const Range units = units_of(keys, cut.unit_keys);
+      for (int64_t unit = units.first; unit < units.last; unit++)
+        part.merge(cut.softmax(unit, call.width).from(row), 1);
     });
   });
   return kOk;
@@ -70,7 +92,7 @@ HAL_EXPORT int hal_attention(const Plan* plan, int64_t tokens, const void* q, in
   if (const int status = call.check()) return status;
   const int64_t row_bytes = plan->heads * plan->cache.head_dim * element_size(plan->cache.dtype);
   batch.clear_other_rows(out, row_bytes, [&](int64_t i) { return !batch[i].is_padding(); });
-  return run(call, threads);
+  return with_float_type(plan->cache.dtype, [&](auto type) { return run<decltype(type)>(call, threads); });
 }
 
 }  // namespace hal::attention

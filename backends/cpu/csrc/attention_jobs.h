@@ -13,10 +13,10 @@ struct Plan {
   double scale, softcap;          // 0 is no cap
 };
 
-constexpr int64_t kPartKeys = 4 * kTileKeys;
+constexpr int64_t kPartKeys = 8 * kTileKeys;
 // Up to this many rows read the cache in place; more repay packing it.
 constexpr int64_t kFewRows = 24;
-// Blocks of rows are cut no smaller than this. Only such jobs are split by keys, which bounds the parts' memory.
+// Many rows are cut into blocks no smaller than this. Only such jobs are split by keys, which bounds their memory.
 constexpr int64_t kSmallBlockRows = 48;
 // With their sums and a packed tile, this many rows fit in L2.
 constexpr int64_t kMostRows = 192;
@@ -38,6 +38,17 @@ struct Call {
     return {plan.window ? std::max<int64_t>(prefix + tokens.first + 1 - plan.window, 0) : 0, prefix + tokens.last};
   }
 
+  // Calls `body(index, token of the sequence, query head)` for some rows of each of some KV heads.
+  template <class Body> HAL_INLINE void for_each_row(Range heads, Range rows, Body body) const {
+    for (int64_t head = heads.first, index = 0; head < heads.last; head++) {
+      int64_t token = rows.first / group, member = rows.first % group;
+      for (int64_t i = 0; i < rows.size(); i++) {
+        body(index++, token, head * group + member);
+        if (++member == group) member = 0, token++;
+      }
+    }
+  }
+
   // Blocks that no query sees are neither checked nor read: an engine may have freed them.
   int check() const {
     if (!cache.has_memory() || !block_table || !q.data || !out) return kNoMemory;
@@ -55,52 +66,80 @@ struct Call {
   }
 };
 
+// The tiles or parts, by their `size`, that hold some of `keys`.
+inline Range units_of(Range keys, int64_t size) { return {keys.first / size, ceil_div(keys.last, size)}; }
+inline Range keys_of(Range units, int64_t size) { return {units.first * size, units.last * size}; }
+
 struct Job {
   int64_t sequence;
   Range heads, rows, keys;  // one KV head, or in a token-major cache perhaps all; each has these rows
 
   int64_t all_rows() const { return heads.size() * rows.size(); }
-  Range parts() const { return {keys.first / kPartKeys, ceil_div(keys.last, kPartKeys)}; }
-  Range keys_of(Range parts) const { return keys & Range{parts.first * kPartKeys, parts.last * kPartKeys}; }
+  Job only(int64_t index) const {
+    const int64_t head = heads.first + index / rows.size(), row = rows.first + index % rows.size();
+    return {sequence, {head, head + 1}, {row, row + 1}, keys};
+  }
+  // In multiply-adds of a head, reading a key counting as two rows.
   int64_t work() const { return heads.size() * (rows.size() + 2) * keys.size(); }
-};
-
-// A whole job, or a piece of a split one. The last piece to end merges all the job's parts.
-struct Task {
-  Job job;
-  Range parts;
-  Task* leader;      // the job's first piece, which counts the parts that are done; null for a whole job
-  int64_t partials;  // where the job's parts keep their softmaxes
-  std::atomic<int64_t> parts_done{0};
 };
 
 // Calls `body(job)` for each job: about four a thread, a head's longest first so that threads end together.
 template <class Body> void for_each_job(const Call& call, int64_t threads, Body body) {
   const CacheForm& form = call.plan.cache;
+  int64_t tiles = 0;
+  for (int64_t i = 0; i < call.batch.sequences; i++)
+    if (const Sequence sequence = call.batch[i]; !sequence.is_padding())
+      tiles += units_of(call.seen(sequence, {0, sequence.queries}), kTileKeys).size();
+  // One job for all heads leaves only sequences and tiles to keep the threads busy.
+  const bool joins_heads =
+      is_token_major(form, call.cache.k) && is_token_major(form, call.cache.v) && tiles > 4 * (threads - 1);
   const int64_t rows_each = call.batch.tokens * call.plan.heads / (threads == 1 ? 1 : 4 * threads);
   const int64_t most_rows = std::clamp(round_up(rows_each, kTileRows), kSmallBlockRows, kMostRows);
-  const bool token_major = is_token_major(form, call.cache.k) && is_token_major(form, call.cache.v);
+  // Threads that would have no tile take some of a tile's few rows, though each then reads it.
+  const int64_t threads_a_tile = std::max<int64_t>(threads / std::max<int64_t>(tiles * form.kv_heads, 1), 1);
+
   for (int64_t i = 0; i < call.batch.sequences; i++) {
     const Sequence sequence = call.batch[i];
     if (sequence.is_padding()) continue;
-    const int64_t count = sequence.queries * call.group,
-                  step = round_up(ceil_div(count, ceil_div(count, most_rows)), kTileRows);
-    // One job for all heads leaves only sequences and parts to keep the threads busy.
-    const Range keys = call.seen(sequence, {0, sequence.queries});
-    if (token_major && count <= kFewRows && count * form.kv_heads <= kMostRows &&
-        keys.size() * call.batch.sequences > 2 * kPartKeys * (threads - 1)) {
-      body(Job{i, {0, form.kv_heads}, {0, count}, keys});
+    const int64_t count = sequence.queries * call.group;
+    if (joins_heads && count <= kFewRows && count * form.kv_heads <= kMostRows) {
+      body(Job{i, {0, form.kv_heads}, {0, count}, call.seen(sequence, {0, sequence.queries})});
       continue;
     }
+    const int64_t step = count <= kFewRows ? std::max<int64_t>(ceil_div(count, threads_a_tile), 4)
+                                           : round_up(ceil_div(count, ceil_div(count, most_rows)), kTileRows);
     for (int64_t head = 0; head < form.kv_heads; head++)
       for (int64_t first = (count - 1) / step * step; first >= 0; first -= step) {
         const Range rows{first, std::min(first + step, count)};
-        body(Job{i,
-                 {head, head + 1},
-                 rows,
-                 call.seen(sequence, {rows.first / call.group, ceil_div(rows.last, call.group)})});
+        const Range tokens{rows.first / call.group, ceil_div(rows.last, call.group)};
+        body(Job{i, {head, head + 1}, rows, call.seen(sequence, tokens)});
       }
   }
+}
+
+// A job with the way that it is shared out. Each tile or each part of a split job keeps its own softmax.
+struct Split {
+  Job job;
+  int64_t pieces, unit_keys;
+  float* partials = nullptr;  // [unit, row]
+
+  Range units() const { return units_of(job.keys, unit_keys); }
+  Range piece(int64_t index) const {
+    auto cut = [&](int64_t i) { return units().first + units().size() * i / pieces; };
+    return {cut(index), cut(index + 1)};
+  }
+  int64_t partial_rows() const { return pieces > 1 ? units().size() * job.all_rows() : 0; }
+  Softmax softmax(int64_t unit, int64_t width) const {
+    return Softmax(partials, width).from((unit - units().first) * job.all_rows());
+  }
+};
+
+// Cuts a job that is more than half of a thread's share of `work`: between parts if it has plenty, or else tiles.
+inline Split split(const Job& job, double work, int64_t threads) {
+  if (threads == 1 || job.rows.size() > kSmallBlockRows) return {job, 1, kPartKeys};
+  const int64_t wanted = std::max<int64_t>(2 * threads * (job.work() / work) + 0.9, 1);
+  const int64_t unit_keys = job.keys.size() >= 4 * wanted * kPartKeys ? kPartKeys : kTileKeys;
+  return {job, std::min(wanted, units_of(job.keys, unit_keys).size()), unit_keys};
 }
 
 }  // namespace hal::attention

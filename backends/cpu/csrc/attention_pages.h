@@ -1,25 +1,16 @@
-// One sequence's keys or values for one head: read where they lie, or packed as float32 for the product.
+// One sequence's keys or values: found in their blocks, listed to be fetched, and packed for the product.
 #pragma once
-
-#include <type_traits>
 
 #include "attention_softmax.h"
 #include "kv_cache.h"
-#include "product.h"
 #include "vec_shuffle.h"
 
 namespace hal {
 
 // Keys are taken a tile at a time, and tiles start at multiples of this in the sequence.
 constexpr int64_t kTileKeys = 128;
-
-// Whether the product can read a pool as it lies: it wants K as [dim, key] and V as [key, dim], in whole vectors.
-inline bool keys_are_direct(const CacheForm& form, const Pool& k) {
-  return k.token_stride == 1 && form.block_size % kLanes == 0;
-}
-inline bool values_are_direct(const CacheForm& form, const Pool& v) {
-  return v.dim_stride == 1 && form.head_dim % kLanes == 0 && form.block_size >= 8;
-}
+// Few rows read a tile in slices, so that what they transpose stays in L1.
+constexpr int64_t kSliceKeys = 32;
 
 // Whether each token's heads lie together, so that memory streams only when all heads are read at once.
 inline bool is_token_major(const CacheForm& form, const Pool& pool) {
@@ -27,131 +18,155 @@ inline bool is_token_major(const CacheForm& form, const Pool& pool) {
          pool.token_stride == form.kv_heads * form.head_dim;
 }
 
-template <class T> struct Pages {
-  const Pool& pool;
-  const int32_t* table;
-  int64_t head;
-  uint32_t block_size;  // narrow, because 32-bit division is much the faster on older processors
-  int64_t head_dim;
-  bool shares;  // all heads of a token-major pool are read together, and each fetches an even share of their memory
+template <class T> class Pages {
+ public:
+  using Word = WordOf<T>;
+  static constexpr int64_t kDepth = kStepDepth<T>, kColumns = kDepth * kLanes;  // that one step of the product reads
 
-  const T* at(int64_t key) const {
-    return pool.at<T>(table[uint32_t(key) / block_size], uint32_t(key) % block_size, head);
+  // Whether the product can read a pool as it lies: it wants K as [dim, key] and V as [key, dim], in whole steps.
+  static bool keys_are_direct(const CacheForm& form, const Pool& k) {
+    return k.token_stride == 1 && form.block_size % kColumns == 0 && form.head_dim % kDepth == 0;
+  }
+  static bool values_are_direct(const CacheForm& form, const Pool& v) {
+    return v.dim_stride == 1 && form.head_dim % kColumns == 0;
+  }
+
+  // `heads` are one, or all of a token-major pool.
+  Pages(const CacheForm& form, const Pool& pool, const int32_t* table, Range heads)
+      : pool_(pool), table_(table), heads_(heads), size_(form.head_dim), block_size_(form.block_size) {}
+
+  const T* at(int64_t key, int64_t head) const {
+    return pool_.at<T>(table_[uint32_t(key) / block_size_], uint32_t(key) % block_size_, head);
   }
 
   // Calls `body(run)` for each part of `keys` that lies in one block.
   template <class Body> HAL_INLINE void for_each_run(Range keys, Body body) const {
-    int64_t end = keys.first - uint32_t(keys.first) % block_size;
-    for (int64_t key = keys.first; key < keys.last; key = end) body(Range{key, std::min(end += block_size, keys.last)});
+    int64_t end = keys.first - uint32_t(keys.first) % block_size_;
+    for (int64_t key = keys.first; key < keys.last; key = end)
+      body(Range{key, std::min(end += block_size_, keys.last)});
   }
 
-  // The memory of a run, for a product to fetch. If it has gaps, it is asked for now instead.
-  Ahead ahead(Range run) const {
-    const Rows rows = rows_of(run);
-    if (rows.is_dense()) return {rows.first, rows.count * rows.stride};
-    for (int64_t i = 0; i < rows.bytes; i += 64)
-      for (int64_t row = 0; row < rows.count; row++) prefetch(rows.first + row * rows.stride + i, 64);
-    return {};
-  }
-
-  // Asks for the first lines of each memory page. Blocks are scattered, so each page costs a walk of the page tables
-  // and restarts the processor's own prefetcher; this way those waits overlap.
-  void open(Range keys) const {
+  // Lists the memory of `keys`; none if no axis is contiguous.
+  void list(Range keys, AheadList& to) const {
+    auto add_rows = [&](const T* first, int64_t count, int64_t size, int64_t stride) {
+      if ((stride - size) * int64_t(sizeof(T)) < 64) size += (count - 1) * stride, count = 1;
+      for (int64_t i = 0; i < count; i++) to.add(first + i * stride, size * sizeof(T));
+    };
+    if (keys.size() <= 0) return;
     for_each_run(keys, [&](Range run) {
-      const Rows rows = rows_of(run);
-      if (!rows.is_dense()) return;
-      const uintptr_t end = uintptr_t(rows.first) + rows.count * rows.stride;
-      for (uintptr_t at = uintptr_t(rows.first); at < end; at = (at | 4095) + 1)
-        prefetch(reinterpret_cast<const char*>(at), 256);
+      const T* const first = at(run.first, heads_.first);
+      if (pool_.dim_stride == 1) add_rows(first, run.size(), heads_.size() * size_, pool_.token_stride);
+      else if (pool_.token_stride == 1) add_rows(first, size_, run.size(), pool_.dim_stride);
     });
   }
 
-  // Writes [dim, key - origin], from the start of a strip. The columns beside `keys` hold anything.
-  void pack_keys(Range keys, int64_t origin, const Strips<float> to) const {
-    const int64_t size = head_dim, stride = pool.dim_stride;
-    const bool whole_vectors = pool.token_stride == 1 && block_size % kLanes == 0;
-    const T* rows[kTileKeys];
-    if (!whole_vectors) locate(keys, origin, rows);
-    for (int64_t key = keys.first / kStrip * kStrip; key < keys.last; key += kLanes) {
-      float* const out = to.at(0, key - origin);
-      if (key + kLanes <= keys.first) {
-        for (int64_t d = 0; d < size; d++) store(out + d * kStrip, Vec{});
+  // Finds the `keys` of one tile, which the functions below read. The tile's other keys stand for the first of them.
+  void locate(Range keys) {
+    const T* const base = pool_.at<T>(0, 0, 0);
+    if (keys.size() < kTileKeys) std::fill_n(offsets_, kTileKeys, at(keys.first, 0) - base);
+    for_each_run(keys, [&](Range run) {
+      const int64_t first = at(run.first, 0) - base, stride = pool_.token_stride, count = run.size();
+      int64_t* const to = offsets_ + run.first % kTileKeys;
+      _Pragma("GCC unroll 4") for (int64_t i = 0; i < count; i++) to[i] = first + i * stride;
+    });
+  }
+
+  // [key - first, dim]
+  ScatteredRows<T> rows(int64_t first, int64_t head) const {
+    return {pool_.at<T>(0, 0, head), offsets_ + uint64_t(first) % kTileKeys};
+  }
+
+  // A vector of one key's elements from `dim` on, with zeros past the end.
+  HAL_INLINE Vec load_dims(int64_t key, int64_t head, int64_t dim) const {
+    const ScatteredRows<T> found = rows(key, head);
+    const T* const from = found.data + found.offsets[0];
+    if (pool_.dim_stride == 1 && dim + kLanes <= size_) return widen(from + dim);
+    auto element = [&](int64_t i) { return from[(dim + i) * pool_.dim_stride]; };
+    return gather(std::min<int64_t>(kLanes, size_ - dim), element);
+  }
+
+  // Writes [dim, key - origin] in words, from the start of a strip. The columns beside `keys` hold anything.
+  void pack_keys(Range keys, int64_t head, int64_t origin, const Strips<Word> to) const {
+    const int64_t size = size_, stride = pool_.dim_stride, words = ceil_div(size, kDepth);
+    const bool whole_vectors = pool_.token_stride == 1 && block_size_ % kLanes == 0;
+    const int64_t first = origin + (keys.first - origin) / kStrip * kStrip;
+    for (int64_t key = first; key < round_up(keys.last, kColumns); key += kLanes) {
+      Word* const out = to.at(0, key - origin);
+      const ScatteredRows<T> from = rows(key, head);
+      auto pack_from = [&](int64_t word, auto load_dim) {
+        for (; word < words; word++) write(out + word * kStrip, make_words(word, size, load_dim));
+      };
+      if (key + kLanes <= keys.first || key >= keys.last) {
+        pack_from(0, [](int64_t) { return Vec{}; });
       } else if (whole_vectors) {
-        const T* const from = at(key);
-        for (int64_t d = 0; d < size; d++) store(out + d * kStrip, widen(from + d * stride));
+        pack_from(0, [data = at(key, head), stride](int64_t d) { return widen(data + d * stride); });
       } else {
-        const T* const* const from = rows + (key - origin);
-        int64_t d = 0;
-        // Two bfloat16 cross over in one lane, which halves the shuffling.
-        for (; std::is_same_v<T, bf16> && stride == 1 && d + 2 * kLanes <= size; d += 2 * kLanes) {
-          Vec pairs[kLanes];
-          HAL_UNROLL for (int i = 0; i < kLanes; i++) pairs[i] = read<Vec>(from[i] + d);
-          transpose(pairs);
-          HAL_UNROLL for (int i = 0; i < kLanes; i++) {
-            store(out + (d + 2 * i) * kStrip, Vec(UVec(pairs[i]) << 16));
-            store(out + (d + 2 * i + 1) * kStrip, Vec(UVec(pairs[i]) & 0xffff0000u));
-          }
-        }
-        for (; stride == 1 && d + kLanes <= size; d += kLanes) {
-          Vec square[kLanes];
-          HAL_UNROLL for (int i = 0; i < kLanes; i++) square[i] = widen(from[i] + d);
-          transpose(square);
-          HAL_UNROLL for (int i = 0; i < kLanes; i++) store(out + (d + i) * kStrip, square[i]);
-        }
-        for (; d < size; d++) {
-          T lanes[kLanes];
-          for (int i = 0; i < kLanes; i++) lanes[i] = from[i][d * stride];
-          store(out + d * kStrip, load(lanes));
-        }
+        pack_from(stride == 1 ? transpose_keys(from, size, out) : 0, [&](int64_t d) {
+          return gather(kLanes, [&](int64_t i) { return from.data[from.offsets[i] + d * stride]; });
+        });
       }
     }
   }
 
-  // Writes [key - origin, dim], with zeros up to a whole vector.
-  void pack_values(Range keys, int64_t origin, const Strips<float> to) const {
-    const int64_t size = head_dim, stride = pool.dim_stride;
-    const T* rows[kTileKeys];
-    locate(keys, origin, rows);
-    for (int64_t row = keys.first - origin; row < keys.last - origin; row++) {
-      const T* const from = rows[row];
-      int64_t d = 0;
-      for (; stride == 1 && d + kLanes <= size; d += kLanes) store(to.at(row, d), widen(from + d));
-      for (; d < size; d += kLanes) {
-        T lanes[kLanes] = {};
-        for (int64_t i = 0; i < std::min<int64_t>(kLanes, size - d); i++) lanes[i] = from[(d + i) * stride];
-        store(to.at(row, d), load(lanes));
-      }
+  // Writes [key, dim] of the tile in words, with zeros up to a whole vector.
+  void pack_values(Range keys, int64_t head, const Strips<Word> to) const {
+    const int64_t size = size_, whole = pool_.dim_stride == 1 ? size / kLanes * kLanes : 0;
+    for (int64_t key = keys.first / kDepth * kDepth; key < keys.last; key += kDepth) {
+      const int64_t row = uint64_t(key) % kTileKeys / kDepth;
+      const ScatteredRows<T> found = rows(key, head);
+      const T* const from[] = {found.data + found.offsets[0], found.data + found.offsets[kDepth - 1]};
+      for (int64_t d = 0; d < whole; d += kLanes)
+        write(to.at(row, d), make_words(0, kDepth, [&](int64_t i) { return widen(from[i] + d); }));
+      for (int64_t d = whole; d < size; d += kLanes)
+        write(to.at(row, d), make_words(0, kDepth, [&](int64_t i) { return load_dims(key + i, head, d); }));
     }
   }
 
  private:
-  struct Rows {
-    const char* first;
-    int64_t count, bytes, stride;
-
-    bool is_dense() const { return stride < bytes + 64; }
-  };
-
-  // The contiguous pieces of those `keys` that lie in the first one's block; none if no axis is contiguous.
-  Rows rows_of(Range keys) const {
-    const bool by_key = pool.dim_stride == 1;
-    if (keys.size() <= 0 || (!by_key && pool.token_stride != 1)) return {};
-    const int64_t count = std::min<int64_t>(keys.size(), block_size - uint32_t(keys.first) % block_size),
-                  size = sizeof(T);
-    const char* const first = reinterpret_cast<const char*>(at(keys.first));
-    if (shares) return {first + head * (count - 1) * head_dim * size, count, head_dim * size, head_dim * size};
-    if (by_key) return {first, count, head_dim * size, pool.token_stride * size};
-    return {first, head_dim, count * size, pool.dim_stride * size};
+  template <class Element> __attribute__((noinline)) static Vec gather(int64_t count, Element element) {
+    T lanes[kLanes] = {};
+    for (int64_t i = 0; i < count; i++) lanes[i] = element(i);
+    return load(lanes);
   }
 
-  // The address of each key of a tile. Those outside `keys` borrow the first one's.
-  void locate(Range keys, int64_t origin, const T* (&rows)[kTileKeys]) const {
-    std::fill_n(rows, kTileKeys, at(keys.first));
-    for_each_run(keys, [&](Range run) {
-      const T* const first = at(run.first);
-      for (int64_t i = 0; i < run.size(); i++) rows[run.first - origin + i] = first + i * pool.token_stride;
-    });
+  // One step's vector of words, from `load_row(i)` for its rows below `rows`.
+  template <class Load> HAL_INLINE static Vec make_words(int64_t step, int64_t rows, Load load_row) {
+    if constexpr (kDepth == 1) return load_row(step);
+    else return Vec(UVec(load_row(2 * step)) >> 16 | (2 * step + 1 < rows ? UVec(load_row(2 * step + 1)) : UVec{}));
   }
+
+  // Transposes a vector of keys in whole squares, and returns how many words of each that was.
+  static int64_t transpose_keys(const ScatteredRows<T> from, int64_t size, Word* out) {
+    int64_t d = 0;
+    Vec square[kLanes];
+    // Two bfloat16 cross over in one lane, which halves the shuffling.
+    for (; std::is_same_v<T, bf16> && d + 2 * kLanes <= size; d += 2 * kLanes) {
+      HAL_UNROLL for (int i = 0; i < kLanes; i++) square[i] = read<Vec>(from.data + d + from.offsets[i]);
+      transpose(square);
+      Word* const to = out + d / kDepth * kStrip;
+      HAL_UNROLL for (int i = 0; i < kLanes; i++) {
+        if constexpr (kDepth == 2) {
+          write(to + i * kStrip, square[i]);
+        } else {
+          write(to + 2 * i * kStrip, UVec(square[i]) << 16);
+          write(to + (2 * i + 1) * kStrip, UVec(square[i]) & 0xffff0000u);
+        }
+      }
+    }
+    for (; kDepth == 1 && d + kLanes <= size; d += kLanes) {
+      HAL_UNROLL for (int i = 0; i < kLanes; i++) square[i] = widen(from.data + d + from.offsets[i]);
+      transpose(square);
+      HAL_UNROLL for (int i = 0; i < kLanes; i++) write(out + (d + i) * kStrip, square[i]);
+    }
+    return d / kDepth;
+  }
+
+  const Pool pool_;
+  const int32_t* const table_;
+  const Range heads_;
+  const int64_t size_;
+  const uint32_t block_size_;  // narrow, because 32-bit division is much the faster on older processors
+  int64_t offsets_[kTileKeys];
 };
 
 }  // namespace hal

@@ -1,9 +1,9 @@
-// The running softmax of a block of query rows. Scores are in units of ln 2, so weights are powers of two.
+// The softmax of a block of query rows. Scores are in units of ln 2, so weights are powers of two.
 #pragma once
 
 #include <cfloat>
 
-#include "runtime.h"
+#include "product.h"
 #include "vec_math.h"
 
 namespace hal {
@@ -31,7 +31,7 @@ struct Range {
 };
 
 // For each row: the weighted sum of values, the sum of weights lane by lane, and the score that weighs 1.
-// Keys that a row cannot see leave all three exactly as they were.
+// Merging with a row that has seen no key leaves all three exactly as they were.
 class Softmax {
  public:
   // `width` is the head size, rounded up to whole vectors.
@@ -40,13 +40,18 @@ class Softmax {
 
   int64_t stride() const { return row_floats(width_); }
   float* values(int64_t row) const { return memory_ + row * stride(); }
+  Softmax from(int64_t row) const { return {values(row), width_}; }
 
   void clear(int64_t rows) const {
     std::memset(memory_, 0, rows * stride() * sizeof(float));
     for (int64_t row = 0; row < rows; row++) peak(row) = -FLT_MAX;  // finite, so that no -inf is taken from -inf
   }
 
-  // Hides the scores in `span`, whole vectors, that are not `seen`, and raises the row's peak to cover the rest.
+  void clear_values(int64_t rows) const {
+    for (int64_t row = 0; row < rows; row++) std::memset(values(row), 0, width_ * sizeof(float));
+  }
+
+  // Hides the scores in `span`, whole vectors, that are not `seen`, and makes the highest of the rest the row's peak.
   HAL_INLINE void admit(int64_t row, float* scores, Range span, Range seen) const {
     auto hide = [&](int64_t i) {
       const IVec key = iota() + int32_t(i), is_seen = (key >= int32_t(seen.first)) & (key < int32_t(seen.last));
@@ -55,39 +60,48 @@ class Softmax {
     for (int64_t i = span.first; i < std::min(seen.first, span.last); i += kLanes) hide(i);
     for (int64_t i = span.last; i > std::max(seen.last, span.first); i -= kLanes) hide(i - kLanes);
 
-    Vec even = splat(peak(row)), odd = even;
-    for (int64_t i = span.first; i < span.last; i += kLanes) even = std::exchange(odd, max(load(scores + i), even));
-    const float highest = reduce_max(max(even, odd));
-    if (highest == peak(row)) return;
-    if (peak(row) != -FLT_MAX) {
-      const Vec factor = weight_of(splat(peak(row) - highest));
-      float* const sums = values(row);
-      for (int64_t i = 0, end = width_ + kLanes; i < end; i += kLanes) store(sums + i, load(sums + i) * factor);
+    Vec even = splat(-FLT_MAX), odd = even;
+    int64_t i = span.first;
+    for (; i + kLanes < span.last; i += 2 * kLanes) {
+      even = max(load(scores + i), even);
+      odd = max(load(scores + i + kLanes), odd);
     }
-    peak(row) = highest;
+    if (i < span.last) even = max(load(scores + i), even);
+    peak(row) = reduce_max(max(even, odd));
   }
 
-  // Turns admitted scores into weights, in place, and counts them.
-  HAL_INLINE void weigh(int64_t row, float* scores, Range span) const {
+  // Turns admitted scores into weights, in place, and sums them. As pairs they are summed as they were rounded.
+  template <class Word> HAL_INLINE void weigh(int64_t row, float* scores, Range span) const {
     const Vec highest = splat(peak(row));
-    Vec total = load(weights(row));
-    for (int64_t i = span.first; i < span.last; i += kLanes) {
-      const Vec weight = weight_of(load(scores + i) - highest);
-      store(scores + i, weight);
-      total += weight;
+    auto weight = [&](int64_t i) { return weight_of(load(scores + i) - highest); };
+    Vec total{};
+    if constexpr (std::is_same_v<Word, Pair>) {
+      for (int64_t i = span.first; i < span.last; i += 2 * kLanes) {
+        const UVec pairs = narrow_to_bf16(weight(i), weight(i + kLanes));
+        write(scores + (i >> 1), pairs);
+        total = dot_bf16(total, pairs, UVec{} + 0x3f803f80);  // times 1
+      }
+    } else {
+      for (int64_t i = span.first; i < span.last; i += kLanes) {
+        const Vec weights = weight(i);
+        store(scores + i, weights);
+        total += weights;
+      }
     }
     store(weights(row), total);
   }
 
   // Adds the softmax of later keys.
-  void merge(const Softmax& later, int64_t rows) const {
-    for (int64_t row = 0; row < rows; row++) {
-      const float highest = std::max(peak(row), later.peak(row));
-      const Vec own = weight_of(splat(peak(row) - highest)), other = weight_of(splat(later.peak(row) - highest));
-      float *const sums = values(row), *const more = later.values(row);
-      for (int64_t i = 0, end = width_ + kLanes; i < end; i += kLanes)
-        store(sums + i, fma(load(more + i), other, load(sums + i) * own));
-      peak(row) = highest;
+  void merge(const Softmax later, int64_t rows) const {
+    for (int64_t row = 0, end = width_ + kLanes; row < rows; row++) {
+      // Which of the two peaks is higher is a toss-up, so it is an index and not a branch.
+      float* const sums[] = {values(row), later.values(row)};
+      const bool rises = sums[1][end] > sums[0][end];
+      const float *const high = sums[rises], *const low = sums[!rises];
+      const Vec factor = weight_of(splat(low[end] - high[end]));
+      _Pragma("GCC unroll 2") for (int64_t i = 0; i < end; i += kLanes)
+        store(sums[0] + i, fma(load(low + i), factor, load(high + i)));
+      sums[0][end] = high[end];
     }
   }
 

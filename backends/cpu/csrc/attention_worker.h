@@ -5,213 +5,283 @@
 
 namespace hal::attention {
 
-// Where one thread keeps what, in floats.
-struct Workspace {
-  int64_t queries, total, part, scores, keys, values, size = 0;
+// Where one thread keeps what, in floats or words.
+template <class T> class Workspace {
+ public:
+  int64_t queries = 0, total = 0, part = 0, tile = 0, scores = 0, keys = 0, values = 0, size = 0;
 
-  Workspace(const Call& call, int64_t rows) {
+  explicit Workspace(const Call& call) : call_(call) {}
+
+  void make_room(const Job& job) {
+    const CacheForm& form = call_.plan.cache;
+    const bool packs = job.rows.size() > kFewRows;
+    packs_ |= packs;
+    rows_ = std::max(rows_, job.all_rows());
+    tile_rows_ = std::max(tile_rows_, packs ? kTileRows : job.all_rows());
+
     auto take = [&](int64_t count) { return std::exchange(size, size + round_up(count, 16)); };
-    const CacheForm& form = call.plan.cache;
-    queries = take(rows * call.width);
-    total = take(rows * Softmax::row_floats(call.width));
-    part = take(rows * Softmax::row_floats(call.width));
-    scores = take(std::min(rows, kFewRows) * kTileKeys);
-    const bool packs_keys = rows > kFewRows || !keys_are_direct(form, call.cache.k);
-    const bool packs_values = rows > kFewRows || !values_are_direct(form, call.cache.v);
-    keys = take(packs_keys ? form.head_dim * kTileKeys : 0);
+    size = 0;
+    queries = take(rows_ * call_.width);
+    total = take(rows_ * Softmax::row_floats(call_.width));
+    part = take(rows_ * Softmax::row_floats(call_.width));
+    tile = take(tile_rows_ * Softmax::row_floats(call_.width));
+    scores = take(tile_rows_ * kTileKeys);
+    keys = take(packs_ || !Pages<T>::keys_are_direct(form, call_.cache.k) ? form.head_dim * kTileKeys : 0);
+    const bool packs_values = packs_ || !Pages<T>::values_are_direct(form, call_.cache.v);
     values = take(packs_values ? round_up(form.head_dim, kStrip) * kTileKeys : 0);
   }
+
+ private:
+  const Call& call_;
+  int64_t rows_ = 0, tile_rows_ = 0;
+  bool packs_ = false;
+};
+
+// Merges a job's parts and writes its results.
+template <class T> class Totals {
+ public:
+  Totals(const Call& call, float* memory, const Workspace<T>& at)
+      : call_(call), total_(memory + at.total, call.width), part_(memory + at.part, call.width) {}
+
+  // `add(keys, softmax)` merges the tiles of one part into a softmax.
+  template <class Add> void finish(const Job& job, Add add) const {
+    const Range parts = units_of(job.keys, kPartKeys);
+    for (int64_t part = parts.first; part < parts.last; part++) {
+      const Softmax& softmax = part == parts.first ? total_ : part_;
+      softmax.clear(job.all_rows());
+      add(job.keys & keys_of({part, part + 1}, kPartKeys), softmax);
+      if (part != parts.first) total_.merge(part_, job.all_rows());
+    }
+    const Plan& plan = call_.plan;
+    const int64_t size = plan.cache.head_dim, first_row = call_.batch[job.sequence].first_row;
+    call_.for_each_row(job.heads, job.rows, [&](int64_t row, int64_t token, int64_t head) {
+      T* const out = static_cast<T*>(call_.out) + ((first_row + token) * plan.heads + head) * size;
+      total_.finish(row, plan.sinks ? float(plan.sinks[head] * kLog2E) : -kInf, out, size);
+    });
+  }
+
+ private:
+  const Call& call_;
+  const Softmax total_, part_;
 };
 
 template <class T> class Worker {
  public:
-  Worker(const Call& call, const Job& job, float* memory, const Workspace& at)
+  // `walk` is the keys that this thread takes in a row. `dim_offsets` are those of one key's elements.
+  Worker(const Call& call, const Job& job, Range walk, float* memory, const Workspace<T>& at,
+         const int64_t* dim_offsets)
       : call_(call),
         job_(job),
-        sequence_(call.batch[job.sequence]),
+        walk_(walk),
         size_(call.plan.cache.head_dim),
+        steps_(ceil_div(size_, kDepth)),
+        scale_(call.plan.softcap ? call.plan.scale / call.plan.softcap : call.plan.scale * kLog2E),
         few_rows_(job.rows.size() <= kFewRows),
-        direct_k_(few_rows_ && keys_are_direct(call.plan.cache, call.cache.k)),
-        direct_v_(few_rows_ && values_are_direct(call.plan.cache, call.cache.v)),
-        queries_(memory + at.queries),
+        direct_k_(few_rows_ && Pages<T>::keys_are_direct(call.plan.cache, call.cache.k)),
+        direct_v_(few_rows_ && Pages<T>::values_are_direct(call.plan.cache, call.cache.v)),
+        dim_offsets_(dim_offsets),
+        queries_(reinterpret_cast<Word*>(memory + at.queries)),
         scores_(memory + at.scores),
-        packed_k_(Strips<float>::packed(memory + at.keys, size_)),
-        packed_v_(Strips<float>::packed(memory + at.values, kTileKeys)),
-        total_(memory + at.total, call.width),
-        part_(memory + at.part, call.width) {
-    const Plan& plan = call.plan;
-    const float scale = float(plan.softcap ? plan.scale / plan.softcap : plan.scale * kLog2E);
-    for_each_row([&](int64_t row, int64_t token, int64_t head) {
-      const T* const q = call.q.at<T>(sequence_.first_row + token, head);
-      for (int64_t i = 0; i < size_; i += kLanes)
-        store(queries_ + row * call.width + i, load(q + i, size_ - i) * scale);
-      seen_[row] = call.seen(sequence_, {token, token + 1});
+        packed_k_(Strips<Word>::packed(reinterpret_cast<Word*>(memory + at.keys), steps_)),
+        packed_v_(Strips<Word>::packed(reinterpret_cast<Word*>(memory + at.values), kTileKeys / kDepth)),
+        tile_(memory + at.tile, call.width),
+        k_(call.plan.cache, call.cache.k, call.block_table + job.sequence * call.table_width, job.heads),
+        v_(call.plan.cache, call.cache.v, call.block_table + job.sequence * call.table_width, job.heads),
+        stage_keys_(job.heads.size() > 1 ? kSliceKeys : 2 * kSliceKeys) {
+    const int64_t first = walk.first / stage_keys_ * stage_keys_;
+    if (few_rows_) list(k_, {first, first + stage_keys_}).fetch_now();
+    const Sequence sequence = call.batch[job.sequence];
+    call.for_each_row(job.heads, job.rows, [&](int64_t row, int64_t token, int64_t head) {
+      const T* const q = call.q.at<T>(sequence.first_row + token, head);
+      Word* const to = queries_ + row * call.width;
+      if constexpr (kDepth == 2) {  // scaling them would round them, so the scores are scaled instead
+        write(to + steps_ - 1, Word{});
+        std::memcpy(to, q, size_ * sizeof(T));
+      } else {
+        for (int64_t i = 0; i < size_; i += kLanes) store(to + i, load(q + i, size_ - i) * scale_);
+      }
+      seen_[row] = call.seen(sequence, {token, token + 1});
     });
   }
 
-  void run_whole() const {
-    const Range parts = job_.parts();
-    attend(parts.first, job_.keys, total_);
-    for (int64_t part = parts.first + 1; part < parts.last; part++) {
-      attend(part, job_.keys, part_);
-      total_.merge(part_, job_.all_rows());
+  // Merges the softmax of each tile of `keys` into `softmax`.
+  void attend(Range keys, const Softmax& softmax) {
+    for (origin_ = keys.first / kTileKeys * kTileKeys; origin_ < keys.last; origin_ += kTileKeys) {
+      keys_ = keys & Range{origin_, origin_ + kTileKeys};
+      if (!direct_k_) k_.locate(keys_);
+      v_.locate(keys_);
+      if (few_rows_) stream_tile(softmax);
+      else pack_tile(softmax);
     }
-    finish(total_);
-  }
-
-  void run_piece(const Task& task, float* partials) const {
-    const Range parts = job_.parts();
-    auto softmax = [&](int64_t i) { return Softmax(partials + i * job_.all_rows() * total_.stride(), call_.width); };
-    for (int64_t part = task.parts.first; part < task.parts.last; part++)
-      attend(part, job_.keys_of(task.parts), softmax(part - parts.first));
-    if ((task.leader->parts_done += task.parts.size()) < parts.size()) return;
-    for (int64_t i = 1; i < parts.size(); i++) softmax(0).merge(softmax(i), job_.all_rows());
-    finish(softmax(0));
   }
 
  private:
-  // One head's keys within a tile.
-  struct Tile {
-    Pages<T> k, v;
-    int64_t origin, horizon;  // keys up to the horizon come next, and are worth fetching
-    Range keys;
+  using Word = WordOf<T>;
+  static constexpr int64_t kDepth = Pages<T>::kDepth, kColumns = Pages<T>::kColumns;
 
-    Range after(Range run) const { return {run.first + kTileKeys, std::min(run.last + kTileKeys, horizon)}; }
-    // The values to fetch while scoring a run. Heads that share them need them all from the first head on.
-    Range values_for(Range run) const { return v.shares ? after(run) : run & keys; }
+  // Some rows of one KV head, and where they start in the tile's scores and softmax.
+  struct Block {
+    int64_t head;
+    Range rows;
+    int64_t place;
   };
 
-  Pages<T> pages(const Pool& pool, int64_t head) const {
-    const int32_t* const table = call_.block_table + job_.sequence * call_.table_width;
-    return {pool, table, head, uint32_t(call_.plan.cache.block_size), size_, job_.heads.size() > 1};
+  static Range whole_steps(Range keys) { return {keys.first / kColumns * kColumns, round_up(keys.last, kColumns)}; }
+
+  Ahead list(const Pages<T>& pages, Range keys) {
+    pages.list(keys & walk_, ahead_);
+    return ahead_.take();
   }
 
-  // Calls `body(row of the job, token of the sequence, query head)`.
-  template <class Body> HAL_INLINE void for_each_row(Body body) const {
-    for (int64_t head = job_.heads.first, row = 0; head < job_.heads.last; head++) {
-      int64_t token = job_.rows.first / call_.group, member = job_.rows.first % call_.group;
-      for (int64_t i = 0; i < job_.rows.size(); i++) {
-        body(row++, token, head * call_.group + member);
-        if (++member == call_.group) member = 0, token++;
+  // Few rows wait on memory, so they read it in its own order: the tile's slices of K, then of V, each for all heads.
+  void stream_tile(const Softmax& softmax) {
+    for_each_slice(k_, direct_k_ ? stage_keys_ : kSliceKeys, [&](const Block& block, Range keys, Ahead ahead) {
+      if (direct_k_) return score_in_place(block, whole_steps(keys), ahead);
+      const int64_t origin = keys.first / kSliceKeys * kSliceKeys;
+      k_.pack_keys(keys, block.head, origin, packed_k_);
+      score_packed(block, whole_steps(keys), origin, ahead);
+    });
+    weigh({0, job_.all_rows()}, whole_steps(keys_));
+    for_each_slice(v_, stage_keys_, [&](const Block& block, Range keys, Ahead ahead) {
+      if (!direct_v_) v_.pack_values(keys, block.head, packed_v_);
+      add_values(block, keys, keys.first == keys_.first, ahead);
+    });
+    softmax.merge(tile_, job_.all_rows());
+  }
+
+  // Calls `body(block, keys, ahead)` for each slice and head. The calls of one stage share the fetching of the next.
+  template <class Body> HAL_INLINE void for_each_slice(const Pages<T>& pages, int64_t slice_keys, Body body) {
+    const int64_t heads = job_.heads.size(), rows = job_.rows.size(), end = origin_ + kTileKeys;
+    for (int64_t stage = origin_; stage < end; stage += stage_keys_) {
+      const bool turns_to_values = &pages == &k_ && stage + stage_keys_ == end;
+      const int64_t next = turns_to_values ? origin_ : stage + stage_keys_;
+      const Ahead ahead = list(turns_to_values ? v_ : next == end ? k_ : pages, {next, next + stage_keys_});
+      const Range keys = keys_ & Range{stage, stage + stage_keys_}, slices = units_of(keys, slice_keys);
+      if (keys.size() <= 0) {
+        ahead.fetch_now();
+        continue;
       }
+      for (int64_t slice = slices.first, call = 0; slice < slices.last; slice++)
+        for (int64_t i = 0; i < heads; i++)
+          body(Block{job_.heads.first + i, {i * rows, (i + 1) * rows}, i * rows},
+               keys & keys_of({slice, slice + 1}, slice_keys), ahead.share(call++, slices.size() * heads));
     }
   }
 
-  // The softmax over one part of `walk`, the keys that this thread takes in a row.
-  void attend(int64_t part, Range walk, const Softmax& softmax) const {
-    const Range keys = job_.keys_of({part, part + 1});
-    softmax.clear(job_.all_rows());
-    for (int64_t origin = keys.first / kTileKeys * kTileKeys; origin < keys.last; origin += kTileKeys)
-      for (int64_t head = job_.heads.first; head < job_.heads.last; head++) {
-        const Range whole{origin, origin + kTileKeys};
-        const Tile tile{pages(call_.cache.k, head), pages(call_.cache.v, head), origin, walk.last, keys & whole};
-        if (few_rows_) {
-          if (origin <= walk.first) tile.k.open(tile.keys);
-          tile.v.open(tile.values_for(whole));
-          tile.k.open(tile.after(whole));
-        }
-        const int64_t first = (head - job_.heads.first) * job_.rows.size();
-        attend(tile, {first, first + job_.rows.size()}, softmax);
-      }
-  }
-
-  void attend(const Tile& tile, Range all_rows, const Softmax& softmax) const {
-    if (!direct_k_) tile.k.pack_keys(tile.keys, tile.origin, packed_k_);
-    if (!direct_v_) tile.v.pack_values(tile.keys, tile.origin, packed_v_);
-    // Packed tiles stay in L2, so many rows go through a few at a time and their scores stay in L1.
-    const int64_t step = few_rows_ ? all_rows.size() : kTileRows;
-    for (int64_t first = all_rows.first; first < all_rows.last; first += step) {
-      const Range rows{first, std::min(first + step, all_rows.last)};
-      const Range seen = tile.keys & Range{seen_[first].first, seen_[rows.last - 1].last};
+  // Many rows share a packed tile. It stays in L2, while they go through a few at a time and their scores stay in L1.
+  void pack_tile(const Softmax& softmax) {
+    const int64_t head = job_.heads.first;
+    k_.pack_keys(keys_, head, origin_, packed_k_);
+    v_.pack_values(keys_, head, packed_v_);
+    const Range next{origin_ + kTileKeys, origin_ + 2 * kTileKeys};
+    k_.list(next & walk_, ahead_);
+    const Ahead next_tile = list(v_, next);
+    for (int64_t first = 0; first < job_.rows.size(); first += kTileRows) {
+      const Block block{head, {first, std::min(first + kTileRows, job_.rows.size())}, 0};
+      const Range seen = keys_ & Range{seen_[first].first, seen_[block.rows.last - 1].last};
       if (seen.size() <= 0) continue;
-      const Range span{seen.first / kLanes * kLanes, round_up(seen.last, kLanes)};
-      // Between them, the first passes over a packed tile fetch the next one.
-      const int64_t size = std::min<int64_t>(tile.k.block_size, kTileKeys);
-      const int64_t share = tile.origin + (first - all_rows.first) / step * size;
-      const Range next = !few_rows_ && share < tile.keys.last ? tile.after({share, share + size}) : Range{};
-      score(tile, rows, span, next);
-      weigh(tile, rows, span - tile.origin, softmax);
-      add_values(tile, rows, next, softmax);
+      const Ahead ahead = next_tile.share(first / kTileRows, ceil_div(job_.rows.size(), kTileRows));
+      score_packed(block, whole_steps(seen), origin_, ahead.share(0, 2));
+      weigh(block.rows, whole_steps(seen));
+      add_values(block, seen, true, ahead.share(1, 2));
+      softmax.from(first).merge(tile_, block.rows.size());
     }
   }
 
-  // While it reads a block of keys, it fetches that block's values.
-  void score(const Tile& tile, Range rows, Range span, Range next) const {
-    const float* const queries = queries_ + rows.first * call_.width;
-    auto ahead = [&](Range run) { return tile.v.ahead(tile.values_for(run)); };
-    auto packed = [&](Range keys, const Ahead& wanted) {
-      const int64_t first = keys.first / kStrip * kStrip - tile.origin;
-      multiply<float>({rows.size(), keys.last - tile.origin - first, size_}, queries, call_.width,
-                      packed_k_.from(0, first), {scores_ + first, kTileKeys}, 0, wanted);
-    };
-    if (direct_k_) {
-      tile.k.for_each_run(span, [&](Range run) {
-        multiply<T>({rows.size(), run.size(), size_}, queries, call_.width,
-                    {tile.k.at(run.first), tile.k.pool.dim_stride}, {scores_ + (run.first - tile.origin), kTileKeys}, 0,
-                    ahead(run));
-      });
-    } else if (direct_v_ && tile.v.block_size % kStrip == 0) {
-      tile.v.for_each_run(span, [&](Range run) { packed(run, ahead(run)); });
-    } else {
-      packed(span, tile.k.ahead(next));
-    }
+  Strips<float> scores_at(const Block& block, int64_t key) const {
+    return {scores_ + block.place * kTileKeys + (key - origin_), kTileKeys};
   }
 
-  void weigh(const Tile& tile, Range rows, Range span, const Softmax softmax) const {
-    const float cap = float(call_.plan.softcap * kLog2E);
-    for (int64_t row = rows.first; row < rows.last; row++) {
-      float* const scores = scores_ + (row - rows.first) * kTileKeys;
+  void score_in_place(const Block& block, Range span, Ahead ahead) const {
+    k_.for_each_run(span, [&](Range run) {
+      multiply({block.rows.size(), run.size(), steps_}, queries_ + block.rows.first * call_.width, call_.width,
+                  ScatteredRows<T>{k_.at(run.first, block.head), dim_offsets_}, scores_at(block, run.first), 0,
+                  ahead.part(run.first - span.first, run.last - span.first, span.size()));
+    });
+  }
+
+  // `origin` is the key in the first packed column.
+  void score_packed(const Block& block, Range span, int64_t origin, Ahead ahead) const {
+    const int64_t column = (span.first - origin) / kStrip * kStrip;
+    multiply({block.rows.size(), span.last - origin - column, steps_}, queries_ + block.rows.first * call_.width,
+                   call_.width, packed_k_.from(0, column), scores_at(block, origin + column), 0, ahead);
+  }
+
+  void weigh(Range rows, Range keys) const {
+    const Range span = keys - origin_;
+    const Softmax tile = tile_;
+    const float cap = float(call_.plan.softcap * kLog2E), scale = scale_;
+    for (int64_t place = 0; place < rows.size(); place++) {
+      float* const scores = scores_ + place * kTileKeys;
+      for (int64_t i = span.first; kDepth == 2 && i < span.last; i += kLanes)
+        store(scores + i, load(scores + i) * scale);
       for (int64_t i = span.first; cap && i < span.last; i += kLanes) store(scores + i, tanh(load(scores + i)) * cap);
-      softmax.admit(row, scores, span, (seen_[row] & tile.keys) - tile.origin);
+      tile.admit(place, scores, span, (seen_[rows.first + place] & keys_) - origin_);
     }
-    for (int64_t row = rows.first; row < rows.last; row++)
-      softmax.weigh(row, scores_ + (row - rows.first) * kTileKeys, span);
+    for (int64_t place = 0; place < rows.size(); place++) tile.weigh<Word>(place, scores_ + place * kTileKeys, span);
   }
 
-  // A row reads only the values that it sees: a weight of zero would not hide a NaN. Each adds them in the keys' order.
-  void add_values(const Tile& tile, Range rows, Range next, const Softmax& softmax) const {
-    const int64_t start = seen_[rows.last - 1].first, end = std::max(start, seen_[rows.first].last);
-    auto add_by_row = [&](Range fringe) {
-      for (int64_t row = rows.first; row < rows.last && fringe.size() > 0; row++)
-        add(tile, {row, row + 1}, row - rows.first, fringe & seen_[row], {}, softmax);
-    };
-    add_by_row(tile.keys & Range{seen_[rows.first].first, start});
-    add(tile, rows, 0, tile.keys & Range{start, end}, next, softmax);
-    add_by_row(tile.keys & Range{end, seen_[rows.last - 1].last});
+  // A row reads only the values that it sees: a weight of zero would not hide a NaN. Each adds them in the keys' order,
+  // alone at the fringes, and with the other rows in the whole steps that they all see.
+  void add_values(const Block& block, Range keys, bool is_first, Ahead ahead) const {
+    const Range rows = block.rows, by_all = keys & Range{seen_[rows.last - 1].first, seen_[rows.first].last};
+    const int64_t start = std::min(round_up(by_all.first, kDepth), keys.last);
+    const int64_t end = std::max(start, by_all.last / kDepth * kDepth);
+    const bool overwrites = is_first && start == keys.first && start < end;
+    if (is_first && !overwrites) tile_.from(block.place).clear_values(rows.size());
+    if (keys.first < start) add_by_row(block, {keys.first, start});
+    add(block, {start, end}, overwrites ? 0 : 1, ahead);
+    if (end < keys.last) add_by_row(block, {end, keys.last});
   }
 
-  // While it reads a block of values, it fetches the keys of a tile later.
-  void add(const Tile& tile, Range rows, int64_t score_row, Range keys, Range next, const Softmax& softmax) const {
+  void add_by_row(const Block& block, Range fringe) const {
+    for (int64_t row = block.rows.first; row < block.rows.last; row++) {
+      const Block one{block.head, {row, row + 1}, block.place + row - block.rows.first};
+      const Range keys = fringe & seen_[row];
+      if (keys.size() <= 0) continue;
+      if (keys.first % kDepth) add_half(one, keys.first);
+      add(one, {round_up(keys.first, kDepth), keys.last / kDepth * kDepth}, 1, {});
+      if (keys.last % kDepth) add_half(one, keys.last - 1);
+    }
+  }
+
+  const Word* weights_at(const Block& block, int64_t key) const {
+    return reinterpret_cast<const Word*>(scores_) + block.place * kTileKeys + (key - origin_) / kDepth;
+  }
+
+  void add(const Block& block, Range keys, float keep, Ahead ahead) const {
     if (keys.size() <= 0) return;
-    const Strips<float> sums{softmax.values(rows.first), softmax.stride()};
-    const float* const weights = scores_ + score_row * kTileKeys;
-    if (!direct_v_) {
-      const int64_t first = keys.first - tile.origin;
-      return multiply<float>({rows.size(), call_.width, keys.size()}, weights + first, kTileKeys, packed_v_.from(first),
-                             sums, 1, tile.v.ahead(next));
-    }
-    tile.v.for_each_run(keys, [&](Range run) {
-      multiply<T>({rows.size(), size_, run.size()}, weights + (run.first - tile.origin), kTileKeys,
-                  {tile.v.at(run.first), tile.v.pool.token_stride}, sums, 1, tile.k.ahead(tile.after(run)));
-    });
+    const Shape shape{block.rows.size(), call_.width, keys.size() / kDepth};
+    const Word* const weights = weights_at(block, keys.first);
+    const Strips<float> sums{tile_.values(block.place), tile_.stride()};
+    if (direct_v_) multiply(shape, weights, kTileKeys, v_.rows(keys.first, block.head), sums, keep, ahead);
+    else multiply(shape, weights, kTileKeys, packed_v_.from((keys.first - origin_) / kDepth), sums, keep, ahead);
   }
 
-  void finish(const Softmax& softmax) const {
-    const Plan& plan = call_.plan;
-    for_each_row([&](int64_t row, int64_t token, int64_t head) {
-      T* const out = static_cast<T*>(call_.out) + ((sequence_.first_row + token) * plan.heads + head) * size_;
-      softmax.finish(row, plan.sinks ? float(plan.sinks[head] * kLog2E) : -kInf, out, size_);
-    });
+  // The step of one row that sees only one key of a pair: zeros stand for the other's value.
+  void add_half(const Block& row, int64_t key) const {
+    const UVec weights = UVec{} + read<uint32_t>(weights_at(row, key));
+    float* const sums = tile_.values(row.place);
+    for (int64_t d = 0; d < size_; d += kLanes)
+      store(sums + d, dot_bf16(load(sums + d), weights, UVec(v_.load_dims(key, row.head, d)) >> (key % 2 ? 0 : 16)));
   }
 
   const Call& call_;
   const Job job_;
-  const Sequence sequence_;
-  const int64_t size_;
+  const Range walk_;
+  const int64_t size_, steps_;
+  const float scale_;
   const bool few_rows_, direct_k_, direct_v_;
-  float *const queries_, *const scores_;
-  const Strips<float> packed_k_, packed_v_;
-  const Softmax total_, part_;
+  const int64_t* const dim_offsets_;
+  Word* const queries_;
+  float* const scores_;
+  const Strips<Word> packed_k_, packed_v_;
+  const Softmax tile_;
+  Pages<T> k_, v_;
+  const int64_t stage_keys_;  // how far fetching runs ahead of reading
+  AheadList ahead_;
+  int64_t origin_;  // of the tile in hand
+  Range keys_;      // the job's keys in that tile
   Range seen_[kMostRows];
 };
 

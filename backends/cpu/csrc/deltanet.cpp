@@ -1,6 +1,9 @@
 // The gated delta net: convolution, gates and rule in one pass.
 //
-// A task is one key head of one sequence, with its value heads. It alone touches their channels and states.
+// A task is one key head of one sequence, with its value heads. If that leaves threads idle, a task takes one value
+// head, or some columns of one: the rule never mixes columns, so only the keys and queries are computed again.
+#include <new>
+
 #include "batch.h"
 #include "deltanet_rule.h"
 #include "token_rows.h"
@@ -18,6 +21,7 @@ struct DeltaNet {
 namespace {
 
 constexpr int64_t kWorkWorthThreads = 1 << 15;  // state elements times tokens
+constexpr int64_t kKeyColumns = 16;  // a task's keys and queries cost about as much as this many columns of a state
 
 struct Call {
   const DeltaNet& plan;
@@ -26,6 +30,35 @@ struct Call {
   int64_t group = plan.value_heads / plan.key_heads, key_channels = plan.key_heads * plan.key_dim;
   int64_t channels = 2 * key_channels + plan.value_heads * plan.value_dim;
 };
+
+// What a task takes of one key head's work: some of its value heads, and the same columns of each.
+struct Share {
+  int64_t key_head, first_member, members, first_column, columns;
+};
+
+// How each key head is cut into shares.
+struct Cut {
+  int64_t members, columns;  // in a share
+
+  int64_t shares(const Call& call) const { return call.group / members * ceil_div(call.plan.value_dim, columns); }
+  Share share(const Call& call, int64_t key_head, int64_t index) const {
+    const int64_t across = ceil_div(call.plan.value_dim, columns), first = index % across * columns;
+    return {key_head, index / across * members, members, first, std::min(columns, call.plan.value_dim - first)};
+  }
+};
+
+// The cut under which the threads end soonest. `key_heads` counts those of all sequences, as if their tokens were in
+// sequences as long as the longest. Columns come in multiples of `fewest`.
+Cut choose_cut(const Call& call, int64_t key_heads, int64_t fewest, int64_t threads) {
+  auto time = [&](const Cut& cut) {
+    return ceil_div(key_heads * cut.shares(call), threads) * (cut.members * cut.columns + kKeyColumns);
+  };
+  Cut best{call.group, call.plan.value_dim};
+  for (Cut cut{1, best.columns};; cut.columns = round_up(ceil_div(cut.columns, 2), fewest)) {
+    if (time(cut) < time(best)) best = cut;
+    if (cut.columns <= fewest) return best;
+  }
+}
 
 // Where one thread keeps what, in floats.
 struct Workspace {
@@ -68,61 +101,71 @@ TokenRows part_of(const TokenRows& rows, int64_t row, int64_t column) {
 
 class Worker {
  public:
-  Worker(const Call& call, const Sequence& sequence, int64_t slot, int64_t key_head, float* memory, const Workspace& at)
-      : call_(call), plan_(call.plan), sequence_(sequence), slot_(slot), key_head_(key_head), memory_(memory), at_(at),
+  Worker(const Call& call, const Sequence& sequence, int64_t slot, const Share& share, float* memory,
+         const Workspace& at)
+      : call_(call), plan_(call.plan), sequence_(sequence), slot_(slot), share_(share), memory_(memory), at_(at),
         is_new_(sequence.queries == sequence.keys), past_(plan_.conv_size - 1),
         history_(TokenRows{call.conv, plan_.dtype, call.channels}.from(slot * past_)) {}
 
   void run() const {
+    count_work(sequence_.queries * (share_.members * share_.columns + kKeyColumns));
     if (sequence_.queries == 1) decode();
     else prefill();
-    keep_history(key_head_ * plan_.key_dim, plan_.key_dim);
-    keep_history(call_.key_channels + key_head_ * plan_.key_dim, plan_.key_dim);
-    keep_history(value_channel(0), call_.group * plan_.value_dim);
+    for (int64_t member = 0; member < share_.members; member++) keep_history(value_channel(member), share_.columns);
+  }
+
+  // Every share of the key head reads this history, so it is for the last one to end.
+  void keep_key_history() const {
+    keep_history(share_.key_head * plan_.key_dim, plan_.key_dim);
+    keep_history(call_.key_channels + share_.key_head * plan_.key_dim, plan_.key_dim);
   }
 
  private:
-  int64_t value_head(int64_t member) const { return key_head_ * call_.group + member; }
-  int64_t value_channel(int64_t member) const { return 2 * call_.key_channels + value_head(member) * plan_.value_dim; }
+  int64_t value_head(int64_t member) const { return share_.key_head * call_.group + share_.first_member + member; }
+  int64_t out_column(int64_t member) const { return value_head(member) * plan_.value_dim + share_.first_column; }
+  int64_t value_channel(int64_t member) const { return 2 * call_.key_channels + out_column(member); }
   TokenRows stored(int64_t member) const {
-    return TokenRows{call_.recurrent, plan_.state_dtype, plan_.value_dim}.from(
-        (slot_ * plan_.value_heads + value_head(member)) * plan_.key_dim);
+    return part_of({call_.recurrent, plan_.state_dtype, plan_.value_dim},
+                   (slot_ * plan_.value_heads + value_head(member)) * plan_.key_dim, share_.first_column);
   }
 
   void decode() const {
-    const int64_t width = round_up(plan_.value_dim, kLanes),
-                  bytes = plan_.key_dim * plan_.value_dim * element_size(plan_.state_dtype);
-    const bool in_place = plan_.state_dtype == kFloat32 && width == plan_.value_dim;
+    const int64_t width = round_up(share_.columns, kLanes);
+    const bool in_place = plan_.state_dtype == kFloat32 && width == share_.columns;
     const KeyChunk keys = key_chunk({0, 1});
-    for (int64_t member = 0; member < call_.group; member++) {
+    AheadList list;
+    for (int64_t member = 0; member < share_.members; member++) {
       const TokenRows pool = stored(member);
-      const Strips<float> state{in_place ? static_cast<float*>(pool.data) : memory_ + at_.states, width};
+      const Strips<float> state = in_place ? Strips<float>{static_cast<float*>(pool.data), pool.stride}
+                                           : Strips<float>{memory_ + at_.states, width};
       if (is_new_ || !in_place) read_state(member, width, state);
       const ValueChunk head = value_chunk(member, {0, 1}, width);
-      run_step(keys, head, state.data, {pool.data, in_place ? bytes : 0});
+      if (member + 1 < share_.members)
+        list.add(stored(member + 1).data, plan_.key_dim * plan_.value_dim * element_size(plan_.state_dtype));
+      run_step(keys, head, state, list.take());
       write_outputs(member, {0, 1}, head);
-      if (!in_place) write_rows(state, plan_.key_dim, plan_.value_dim, pool);
+      if (!in_place) write_rows(state, plan_.key_dim, share_.columns, pool);
     }
   }
 
   void prefill() const {
-    const int64_t width = round_up(plan_.value_dim, kStrip);
+    const int64_t width = round_up(share_.columns, kStrip);
     auto state = [&](int64_t member) {
       return Strips<float>::packed(memory_ + at_.states + member * plan_.key_dim * width, plan_.key_dim);
     };
-    for (int64_t member = 0; member < call_.group; member++) read_state(member, width, state(member));
+    for (int64_t member = 0; member < share_.members; member++) read_state(member, width, state(member));
     for (int64_t first = 0; first < sequence_.queries; first += kChunk) {
       const Tokens tokens{first, std::min(kChunk, sequence_.queries - first)};
       const KeyChunk keys = key_chunk(tokens);
       keys.find_overlaps();
-      for (int64_t member = 0; member < call_.group; member++) {
+      for (int64_t member = 0; member < share_.members; member++) {
         const ValueChunk head = value_chunk(member, tokens, width);
-        run_chunk(keys, head, state(member), {});
+        run_chunk(keys, head, state(member));
         write_outputs(member, tokens, head);
       }
     }
-    for (int64_t member = 0; member < call_.group; member++)
-      write_rows(state(member), plan_.key_dim, plan_.value_dim, stored(member));
+    for (int64_t member = 0; member < share_.members; member++)
+      write_rows(state(member), plan_.key_dim, share_.columns, stored(member));
   }
 
   struct Tokens {
@@ -130,8 +173,7 @@ class Worker {
   };
 
   void read_state(int64_t member, int64_t width, const Strips<float>& to) const {
-    if (is_new_) std::memset(to.data, 0, plan_.key_dim * width * sizeof(float));
-    else read_rows(stored(member), plan_.key_dim, plan_.value_dim, width, to);
+    read_rows(stored(member), plan_.key_dim, is_new_ ? 0 : share_.columns, width, to);  // the rest is zeros
   }
 
   // The convolution's inputs at `size` channels for `tokens`, which may start before the first new one.
@@ -179,8 +221,8 @@ class Worker {
   KeyChunk key_chunk(Tokens tokens) const {
     const int64_t size = plan_.key_dim, stride = round_up(size, kLanes);
     float* const rows = memory_ + at_.rows;
-    convolve(tokens, call_.key_channels + key_head_ * size, size, stride, rows);
-    convolve(tokens, key_head_ * size, size, stride, rows + tokens.count * stride);
+    convolve(tokens, call_.key_channels + share_.key_head * size, size, stride, rows);
+    convolve(tokens, share_.key_head * size, size, stride, rows + tokens.count * stride);
     for (int64_t row = 0; row < 2 * tokens.count; row++) {
       float* const x = rows + row * stride;
       Vec even{}, odd{};
@@ -193,7 +235,7 @@ class Worker {
 
   ValueChunk value_chunk(int64_t member, Tokens tokens, int64_t width) const {
     ValueChunk chunk{width, memory_ + at_.values, memory_ + at_.reads, {}, {}};
-    convolve(tokens, value_channel(member), plan_.value_dim, width, chunk.values);
+    convolve(tokens, value_channel(member), share_.columns, width, chunk.values);
     const int64_t head = value_head(member);
     read_gates(call_.a, tokens, head, chunk.decay);
     read_gates(call_.b, tokens, head, chunk.beta);
@@ -223,8 +265,8 @@ class Worker {
   }
 
   void write_outputs(int64_t member, Tokens tokens, const ValueChunk& head) const {
-    write_rows({head.reads + tokens.count * head.width, head.width}, tokens.count, plan_.value_dim,
-               part_of(call_.out, sequence_.first_row + tokens.first, value_head(member) * plan_.value_dim));
+    write_rows({head.reads + tokens.count * head.width, head.width}, tokens.count, share_.columns,
+               part_of(call_.out, sequence_.first_row + tokens.first, out_column(member)));
   }
 
   // Moves the latest inputs of these channels into the convolution's state.
@@ -242,7 +284,8 @@ class Worker {
   const Call& call_;
   const DeltaNet& plan_;
   const Sequence sequence_;
-  const int64_t slot_, key_head_;
+  const int64_t slot_;
+  const Share share_;
   float* const memory_;
   const Workspace& at_;
   const bool is_new_;
@@ -263,12 +306,13 @@ HAL_EXPORT int hal_deltanet(const DeltaNet* plan, int64_t tokens, void* qkv, int
 
   const Scratch<int64_t> order(sequences);
   if (!order) return kOutOfMemory;
-  int64_t count = 0, longest = 0;
+  int64_t count = 0, longest = 1, run_tokens = 0;
   for (int64_t i = 0; i < sequences; i++) {
     if (!is_run(i)) continue;
     if (state_slots[i] >= slots) return refuse(kBadStateSlot, i);
     order[count++] = i;
     longest = std::max(longest, batch[i].queries);
+    run_tokens += batch[i].queries;
   }
   std::sort(+order, order + count, [&](int64_t i, int64_t j) { return state_slots[i] < state_slots[j]; });
   for (int64_t i = 1; i < count; i++)
@@ -280,11 +324,22 @@ HAL_EXPORT int hal_deltanet(const DeltaNet* plan, int64_t tokens, void* qkv, int
   if (tokens * out_width * plan->key_dim < kWorkWorthThreads) threads = 1;
   const Workspace workspace(call, std::min(longest, kChunk));
   const Scratch<float> memory(threads * workspace.size);
-  if (!memory) return kOutOfMemory;
+  const int64_t key_heads = count * plan->key_heads;
+  const Scratch<std::atomic<int64_t>> shares_done(key_heads);
+  if (!memory || !shares_done) return kOutOfMemory;
+  for (int64_t i = 0; i < key_heads; i++) new (shares_done + i) std::atomic<int64_t>(0);
   batch.clear_other_rows(out, out_width * element_size(plan->dtype), is_run);
-  parallel_for(threads, count * plan->key_heads, [&](int64_t task, int64_t thread) {
-    const int64_t i = order[task / plan->key_heads];
-    Worker(call, batch[i], state_slots[i], task % plan->key_heads, memory + thread * workspace.size, workspace).run();
+
+  // A step's columns fill cache lines, so that no two threads write to one, and a chunk's fill strips.
+  const int64_t fewest_columns = longest == 1 ? 16 : std::max(kStrip, 16);
+  const Cut cut = choose_cut(call, run_tokens * plan->key_heads / longest, fewest_columns, threads);
+  const int64_t shares = cut.shares(call);
+  parallel_for(threads, key_heads * shares, [&](int64_t task, int64_t thread) {
+    const int64_t head = task / shares, i = order[head / plan->key_heads];
+    const Share share = cut.share(call, head % plan->key_heads, task % shares);
+    const Worker worker(call, batch[i], state_slots[i], share, memory + thread * workspace.size, workspace);
+    worker.run();
+    if (++shares_done[head] == shares) worker.keep_key_history();
   });
   return kOk;
 }

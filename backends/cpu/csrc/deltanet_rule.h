@@ -24,7 +24,7 @@ struct KeyChunk {
         transpose(square);
         HAL_UNROLL for (int i = 0; i < kLanes; i++) store(columns + (d + i) * kChunk + t, square[i]);
       }
-    multiply<float>({2 * tokens, width, size}, rows, stride, {columns, kChunk}, {overlaps, kChunk}, 0);
+    multiply({2 * tokens, width, size}, rows, stride, Strips<const float>{columns, kChunk}, {overlaps, kChunk}, 0);
   }
 };
 
@@ -37,12 +37,20 @@ struct ValueChunk {
   float decay[kChunk], beta[kChunk];
 };
 
-// One token, on a row-major state, which is read twice and written once.
-inline void run_step(const KeyChunk& keys, const ValueChunk& head, float* state, const Ahead& ahead) {
+// One token, on a row-major state, which is read twice and written once. `next` is memory that will be wanted after it.
+inline void run_step(const KeyChunk& keys, const ValueChunk& head, const Strips<float> state, Ahead next) {
   const int64_t width = head.width;
   const float *const k = keys.rows, *const q = k + keys.stride;
   float *const update = head.values, *const out = head.reads + width;
-  multiply<float>({2, width, keys.size}, k, keys.stride, {state, width}, {head.reads, width}, 0, ahead);
+  // A band of rows at a time, which fetches the one after it, so that memory is read in its own order.
+  constexpr int64_t kBand = 16;
+  AheadList list;
+  for (int64_t d = 0; d < keys.size; d += kBand) {
+    const int64_t later = std::min(kBand, keys.size - d - kBand);
+    if (later > 0 && state.row_stride == width) list.add(state.at(d + kBand, 0), later * width * sizeof(float));
+    multiply({2, width, std::min(kBand, keys.size - d)}, k + d, keys.stride, state.from(d), {head.reads, width}, d > 0,
+             list.take());
+  }
   Vec products{};
   for (int64_t d = 0; d < keys.stride; d += kLanes) products = fma(load(q + d), load(k + d), products);
   const Vec overlap = splat(reduce_sum(products)), decay = splat(head.decay[0]), beta = splat(head.beta[0]);
@@ -51,10 +59,12 @@ inline void run_step(const KeyChunk& keys, const ValueChunk& head, float* state,
     store(update + i, change);
     store(out + i, fma(overlap, change, decay * load(out + i)));
   }
-  for (int64_t d = 0, size = keys.size; d < size; d++, state += width) {
+  for (int64_t d = 0, size = keys.size; d < size; d++) {
+    float* const row = state.at(d, 0);
+    next.share(d, size).fetch_now();
     const Vec key = splat(k[d]);
     _Pragma("GCC unroll 4") for (int64_t i = 0; i < width; i += kLanes)
-      store(state + i, fma(key, load(update + i), decay * load(state + i)));
+      store(row + i, fma(key, load(update + i), decay * load(row + i)));
   }
 }
 
@@ -64,9 +74,9 @@ inline void run_step(const KeyChunk& keys, const ValueChunk& head, float* state,
 //   update[t] = beta[t] * (v[t] - fade(t) * k[t] @ S - sum over s < t of fade(t, s) * (k[t] . k[s]) * update[s])
 //   out[t]    = fade(t) * q[t] @ S + sum over s <= t of fade(t, s) * (q[t] . k[s]) * update[s]
 //   S         = fade(last) * S + sum over s of outer(k[s], fade(last, s) * update[s])
-inline void run_chunk(const KeyChunk& keys, const ValueChunk& head, const Strips<float>& state, const Ahead& ahead) {
+inline void run_chunk(const KeyChunk& keys, const ValueChunk& head, const Strips<float>& state) {
   const int64_t tokens = keys.tokens, width = head.width;
-  multiply<float>({2 * tokens, width, keys.size}, keys.rows, keys.stride, state.from(0), {head.reads, width}, 0, ahead);
+  multiply({2 * tokens, width, keys.size}, keys.rows, keys.stride, state.from(0), {head.reads, width}, 0);
 
   // Fades are running products: differences of summed logarithms would cancel after one strong decay.
   auto flushed = [](Vec x) { return x < 1e-30f ? Vec{} : x; };
@@ -107,7 +117,7 @@ inline void run_chunk(const KeyChunk& keys, const ValueChunk& head, const Strips
   const auto faded = Strips<float>::packed(head.reads, tokens);  // the keys' reads are spent
   for (int64_t t = 0; t < tokens; t++)
     for (int64_t i = 0; i < width; i += kLanes) store(faded.at(t, i), load(head.values + t * width + i) * fades[t]);
-  multiply<float>({keys.size, width, tokens}, keys.columns, kChunk, faded.from(0), state, whole);
+  multiply({keys.size, width, tokens}, keys.columns, kChunk, faded.from(0), state, whole);
 }
 
 }  // namespace hal

@@ -1,12 +1,24 @@
 // The small matrix product under attention and the delta net: c = keep * c + a @ b.
 //
-// Each element of c is one chain of multiply-adds in the order of `depth`, whatever tile it falls in. So its bits do
-// not depend on the other rows or columns, and a product may be cut along any axis without changing them.
+// Each element of c is one chain of steps in the order of `depth`, whatever tile it falls in. So its bits do not depend
+// on the other rows or columns, and a product may be cut along any axis without changing them.
 #pragma once
 
-#include "runtime.h"
+#include <type_traits>
+
+#include "product_ahead.h"
+#include "vec_instructions.h"
 
 namespace hal {
+
+// Two bfloat16 that follow each other along the depth, the first in the low half. One step multiplies both.
+struct Pair {
+  uint32_t bits;
+};
+
+// What one step takes from an operand whose elements are T, and how many elements that is.
+template <class T> using WordOf = std::conditional_t<kHasBFloat16Dot && std::is_same_v<T, bf16>, Pair, float>;
+template <class T> constexpr int kStepDepth = std::is_same_v<WordOf<T>, Pair> ? 2 : 1;
 
 // The register tile: its rows, and its columns, which are also the width of a strip.
 constexpr int kTileRows = 6;
@@ -26,24 +38,20 @@ template <class T> struct Strips {
   Strips<const T> from(int64_t row, int64_t column = 0) const { return {at(row, column), row_stride, strip_stride}; }
 };
 
-// Memory that will be wanted soon. A product fetches it a little at each step, so that waiting overlaps arithmetic.
-struct Ahead {
-  const void* data = nullptr;
-  int64_t bytes = 0;
+// A matrix whose rows lie anywhere, as in a paged cache. A step takes kStepDepth<T> of them, and the product's
+// columns come in as many vectors at a time.
+template <class T> struct ScatteredRows {
+  const T* data;
+  const int64_t* offsets;
 };
-
-HAL_INLINE void prefetch(const void* data, int64_t bytes) {
-  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(static_cast<const char*>(data) + i, 0, 2);
-  asm volatile("");  // or GCC finds that a caller which only prefetches has no effect, and drops it
-}
 
 struct Shape {
-  int64_t rows, columns, depth;  // columns is a multiple of kLanes; none is 0
+  int64_t rows, columns, depth;  // columns fills whole vectors; depth counts steps; none is 0
 };
 
-// With `keep` 0, c is not read.
-template <class T>
-void multiply(const Shape& shape, const float* a, int64_t a_stride, const Strips<const T>& b, const Strips<float>& c,
-              float keep, const Ahead& ahead = {});
+// `b` is Strips<const Word>, or ScatteredRows whose steps are words. With `keep` 0, c is not read.
+template <class Word, class B>
+void multiply(const Shape& shape, const Word* a, int64_t a_stride, const B& b, const Strips<float>& c, float keep,
+              Ahead ahead = {});
 
 }  // namespace hal

@@ -19,6 +19,25 @@ HAL_INLINE Vec widen(const bf16* p) {
 }
 #endif
 
+// sum + a * b, with `a` in every lane. AVX2 adds in place: otherwise GCC moves a tile's sums about and spills one.
+HAL_INLINE Vec broadcast_fma(Vec sum, float a, Vec b) {
+#if defined(HAL_AVX2)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(splat(a)), "x"(b));
+  return sum;
+#else
+  return fma(splat(a), b, sum);
+#endif
+}
+
+// Zeros that hold no register between uses: AVX2's tallest tile has none to spare.
+HAL_INLINE Vec fresh_zeros() {
+  Vec zeros{};
+#if defined(HAL_AVX2)
+  asm volatile("vpxor %0, %0, %0" : "=x"(zeros));
+#endif
+  return zeros;
+}
+
 // Lane i of the result is lane Pick(i) of `a` followed by `b`.
 template <int (*Pick)(int), size_t... I> HAL_INLINE Vec shuffle(Vec a, Vec b, std::index_sequence<I...>) {
 #if defined(__clang__)
@@ -56,6 +75,27 @@ template <int Size = kLanes / 2> HAL_INLINE void transpose(Vec (&rows)[kLanes]) 
     exchange_rows<2, zip_quads<0>, zip_quads<1>>(rows);
     exchange_rows<1, zip_quads<0>, zip_quads<1>>(rows);
   }
+}
+
+// Interleaves 16-bit elements: the low or high four of each eight of `a` and `b`, which is one step everywhere.
+template <int High> constexpr int zip_fours(int i) { return i / 8 * 8 + High * 4 + i % 8 / 2 + i % 2 * 2 * kLanes; }
+template <int High, size_t... I> HAL_INLINE Vec zip_halves(Vec a, Vec b, std::index_sequence<I...>) {
+  using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
+#if defined(__clang__)
+  return Vec(__builtin_shufflevector(Halves(a), Halves(b), zip_fours<High>(I)...));
+#else
+  return Vec(__builtin_shuffle(Halves(a), Halves(b), Halves{uint16_t(zip_fours<High>(I))...}));
+#endif
+}
+template <int High> HAL_INLINE Vec zip_halves(Vec a, Vec b) {
+  return zip_halves<High>(a, b, std::make_index_sequence<2 * kLanes>{});
+}
+
+// For `shuffle`: two vectors' lanes from their own order to that of `zip_halves`, and back.
+template <int High> constexpr int to_zipped(int i) { return i / 4 * 8 + High * 4 + i % 4; }
+template <int High> constexpr int from_zipped(int i) {
+  const int lane = High * kLanes + i;
+  return lane / 4 % 2 * kLanes + lane / 8 * 4 + lane % 4;
 }
 
 // Lanes 2i and 2i + 1 trade places.

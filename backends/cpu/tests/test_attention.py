@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 import hal
 from hal.testing import sample_weights
 from hal.vendor import Tape
+from hal_backends.cpu import _native
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+BFLOAT16_DOT_BUILDS = {"avx512_bf16", "neon_bf16", "lanes16_dots"}
 
 # Orders of (block, token, head, dim) in memory, for K and for V.
 LAYOUTS = {
@@ -59,9 +61,18 @@ def build(backend, heads=4, kv_heads=2, head_dim=16, dtype=torch.float32, block_
 
 
 def assert_matches(reference, op, q, cache, batch):
-    """Only the result is rounded, so it may be one step of its dtype away."""
-    out, expected = op(q, cache, batch), reference.build(op.spec, **op.weights())(q, cache, batch)
-    torch.testing.assert_close(out, expected, atol=1e-5, rtol=torch.finfo(q.dtype).eps + 1e-5)
+    """The result is rounded, so it may be one step of its dtype away. A bfloat16 dot product rounds each weight too."""
+    exact = reference.build(op.spec, **op.weights())
+    out, expected = op(q, cache, batch), exact(q, cache, batch)
+    if q.dtype == torch.bfloat16 and _native.library().isa in BFLOAT16_DOT_BUILDS:
+        # A weight that is off by a share e moves the result by at most e * weight * |value - result|.
+        sizes = exact(q, exact.wrap_cache(cache.k, cache.v.abs()), batch).float() + expected.abs()
+        error = out.float() - expected
+        out_of_reach = error - error.clamp(-(2**-8) * sizes, 2**-8 * sizes)
+        found, expected = expected + out_of_reach, expected.float()
+    else:
+        found = out
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=torch.finfo(q.dtype).eps + 1e-5)
     return out
 
 
@@ -115,12 +126,12 @@ def test_head_shapes(cpu, reference, heads, kv_heads, head_dim, layout):
     assert_matches(reference, op, randn(6, heads, 2 * head_dim, dtype=torch.bfloat16)[..., :head_dim], cache, batch)
 
 
-@pytest.mark.parametrize("window", [None, 600])
-def test_a_row_has_the_same_bits_however_it_is_computed(cpu, reference, set_threads, window):
+@pytest.mark.parametrize(("window", "dtype"), [(None, torch.float32), (600, torch.float32), (333, torch.bfloat16)])
+def test_a_row_has_the_same_bits_however_it_is_computed(cpu, reference, set_threads, window, dtype):
     """Prefill, chunks, decode, split-KV, another layout and another block size."""
     length, last = 1100, 110
-    op, other = (build(cpu, 2, 1, block_size=size, window=window, has_sinks=True) for size in (32, 7))
-    q = randn(last, 2, 16) * 2
+    op, other = (build(cpu, 2, 1, 32, dtype, size, window=window, has_sinks=True) for size in (32, 7))
+    q = randn(last, 2, 32, dtype=dtype) * 2
     set_threads(1)
     cache, batch = paged(op, [last], [length])
     whole = assert_matches(reference, op, q, cache, batch)
@@ -131,6 +142,32 @@ def test_a_row_has_the_same_bits_however_it_is_computed(cpu, reference, set_thre
         end = length - last + first + count
         mixed = hal.Batch.create([count, 1], [end, 3], table * 2, 32)
         assert torch.equal(op(torch.cat([q[first : first + count], q[:1]]), cache, mixed)[:-1], whole[first:][:count])
+
+
+def test_long_sequences_are_split_by_parts_or_tiles_to_the_same_bits(cpu, reference, set_threads):
+    op, q = build(cpu, 1, 1, 4), randn(1, 1, 4)
+    cache, batch = paged(op, [1], [17_000])
+    set_threads(1)
+    whole = assert_matches(reference, op, q, cache, batch)
+    for threads in (2, 3):
+        set_threads(threads)
+        assert torch.equal(op(q, cache, batch), whole)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["key_transposed", "token_major"])
+@pytest.mark.parametrize(("kv_heads", "keys"), [(4, 2048), (8, 2048), (4, 5000), (4, 20_000)])
+def test_one_token_keeps_many_threads_busy(count_tasks, kv_heads, keys, layout):
+    """Tasks do not depend on the head size, which is small here to save time."""
+    op, q = build(hal.get_backend("cpu", strict=True), 32, kv_heads, 2), randn(1, 32, 2)
+    cache, batch = paged(op, [1], [keys], layout)
+    results = []
+    for threads in (32, 48, 64, 96, 128):
+        sharing = count_tasks(threads, lambda: results.append(op(q, cache, batch)))
+        assert (sharing.barriers, sharing.alone) == (2, [])
+        assert len(sharing.shared[1]) == 32
+        assert sharing.efficiency > (0.9 if keys == 2048 and threads in (32, 64, 128) else 0.6)
+        assert torch.equal(results[0], results[-1])
 
 
 @pytest.mark.parametrize("block_size", [16, 5])
@@ -178,12 +215,33 @@ def test_a_nan_stays_in_its_own_row(cpu):
     assert op(q, cache, batch).isnan().any(-1).nonzero().tolist() == [[3, 1]]
 
 
-@pytest.mark.parametrize(("heads", "window", "last"), [(1, None, 19), (1, 3, 11), (4, 8, 16)])
-def test_a_nan_value_reaches_only_the_queries_that_see_it(cpu, heads, window, last):
-    op, v = build(cpu, heads, 1, window=window), randn(20, 1, 16)
-    v[9] = math.nan
-    out = op(randn(20, heads, 16), *paged(op, [20], [20], v=v))
-    assert out.flatten(1).isnan().any(1).nonzero()[:, 0].tolist() == list(range(9, last + 1))
+@pytest.mark.parametrize(("heads", "window"), [(1, None), (1, 3), (4, 8)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_nan_reaches_only_the_queries_that_see_it(cpu, heads, window, dtype):
+    """In a key or a value, and in either half of a pair of keys."""
+    op, q = build(cpu, heads, 1, 32, dtype, window=window), randn(20, heads, 32, dtype=dtype)
+    for name, key in [("v", 8), ("v", 9), ("k", 9)]:
+        spoiled = randn(20, 1, 32, dtype=dtype).index_fill(0, torch.tensor(key), math.nan)
+        out = op(q, *paged(op, [20], [20], **{name: spoiled}))
+        assert out.flatten(1).isnan().any(1).nonzero()[:, 0].tolist() == list(range(key, 20)[:window])
+
+
+def test_bfloat16_weights_sum_to_one(cpu):
+    """Each of these weights rounds down by nearly half a step, which equal values would show."""
+    op = build(cpu, 1, 1, dtype=torch.bfloat16, scale=-math.log(0.5019))
+    k = torch.zeros(128, 1, 16, dtype=torch.bfloat16)
+    k[0, 0, 0] = 1
+    v = torch.full_like(k, 255.0)
+    assert torch.equal(op(k[:1], *paged(op, [1], [128], k=k, v=v)), v[:1])
+
+
+def test_bfloat16_queries_are_not_rounded_after_scaling(cpu):
+    """Both scores are exactly 0, from large terms that cancel."""
+    op, q = build(cpu, 1, 1, dtype=torch.bfloat16, scale=0.3), torch.zeros(1, 1, 16, dtype=torch.bfloat16)
+    k = torch.zeros(2, 1, 16, dtype=torch.bfloat16)
+    q[0, 0, :2], k[0, 0, :2] = torch.tensor([3.0, 7.0]), torch.tensor([448.0, -192.0])
+    v = torch.tensor([0.0, 2.0], dtype=torch.bfloat16)[:, None, None].expand(-1, 1, 16)
+    assert op(q, *paged(op, [1], [2], k=k, v=v)).tolist() == [[[1.0] * 16]]
 
 
 def test_blocks_that_no_query_sees_may_be_freed(cpu):

@@ -129,6 +129,29 @@ def test_bits_depend_on_neither_the_batch_nor_the_threads(cpu, set_threads):
         assert torch.equal(run(op, [tensor[rows] for tensor in arguments], batch)[0], together[rows])
 
 
+@pytest.mark.parametrize("tokens", [1, 18])
+@pytest.mark.parametrize(("value_dim", "state_dtype"), [(128, "float32"), (70, "float32"), (80, "bfloat16")])
+def test_sharing_a_key_head_between_threads_changes_no_bit(cpu, set_threads, tokens, value_dim, state_dtype):
+    spec = SMALL.replace(num_key_heads=1, num_value_heads=2, key_dim=250, value_dim=value_dim, state_dtype=state_dtype)
+    op, batch = build(cpu, spec), hal.Batch.create([tokens], [30], state_slots=[1])
+    set_threads(1)
+    whole = run(op, inputs(spec, tokens), batch)
+    for threads in (2, 7):
+        set_threads(threads)
+        assert all(map(torch.equal, run(op, inputs(spec, tokens), batch), whole))
+
+
+@pytest.mark.slow
+def test_one_token_keeps_many_threads_busy(count_tasks):
+    spec = hal.DeltaNetSpec(num_key_heads=16, num_value_heads=32, key_dim=128, value_dim=128, dtype="bfloat16")
+    op, batch = build(hal.get_backend("cpu", strict=True), spec), hal.Batch.create([1], [9], state_slots=[0])
+    state = op.new_state(1)
+    for threads in (32, 48, 64, 96, 128):
+        sharing = count_tasks(threads, lambda: op(*inputs(spec, 1), state, batch))
+        assert (sharing.barriers, sharing.alone) == (1, [])
+        assert sharing.efficiency > (0.99 if threads in (32, 64, 128) else 0.65)
+
+
 @pytest.mark.parametrize(
     ("query_start", "kv_lens", "state_slots", "message"),
     [
