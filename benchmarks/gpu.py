@@ -38,6 +38,7 @@ class Plan:
     copied_bytes: int
     side: int  # of the matrix product
     rounds: int
+    quants: tuple[str, ...] = ("w8a8", "w8a16")  # of the experts
 
 
 PLAN = Plan(
@@ -46,6 +47,7 @@ PLAN = Plan(
     copied_bytes=1 << 30,
     side=8192,
     rounds=21,
+    quants=("w8a8", "w8a16", "fp8", "fp8+fp8", "mxfp8", "mxfp4", "nvfp4", "int4"),
 )
 
 
@@ -99,7 +101,7 @@ class Race:
         ends = replace(options, tokens=tuple(dict.fromkeys((options.tokens[0], options.tokens[-1]))))
         for op in "moe", "router", "linear", "norm", "qkv", "deltanet":
             yield from cases(op, backend, ends)
-        yield from cases("experts", backend, replace(ends, quants=("w8a8", "w8a16")))
+        yield from cases("experts", backend, replace(ends, quants=self.plan.quants))
 
     def run(self, case: Case) -> Row:
         op, draw = case.op, case.draw()

@@ -49,6 +49,7 @@ def qkv(attending=None, **options):
 
 
 SMOOTH = hal.QuantSpec(scheme="w8a8", smooth=True)
+FP8_BOTH = hal.QuantSpec("fp8_group", activations="fp8")
 GATED_SHARED = hal.SharedExpertSpec(intermediate_size=24, has_gate=True)
 MROPE = hal.RopeSpec(rotary_dim=12, sections=(2, 2, 2), interleaved_sections=True)
 YARN = hal.YarnScaling(factor=4, original_max_position=32)
@@ -72,6 +73,14 @@ CASES = {
     "w8a8": (experts(quant="w8a8", has_bias=True), [1, 6, 40]),
     "w8a8 smoothed": (experts(6, 3, num_local_experts=4, dtype=BF16, quant=SMOOTH, weight_input=True), [1, 6]),
     "w8a16": (experts(dtype=BF16, quant="w8a16"), [1, 6, 40]),
+    "fp8, short blocks": (experts(2, 2, 144, 72, BF16, quant="fp8", has_bias=True), [1, 20]),
+    "fp8 activations": (experts(3, 2, 144, 24, num_local_experts=2, quant=FP8_BOTH, weight_input=True), [1, 6]),
+    "mxfp4": (experts(dtype=BF16, quant="mxfp4", activation="gpt_oss", has_bias=True), [1, 6]),
+    "nvfp4 and a shared fp8": (
+        hal.MoESpec(router(4), experts(quant="nvfp4"), shared={"intermediate_size": 24, "quant": "fp8_tensor"}),
+        [1, 3],
+    ),
+    "int4": (experts(2, 1, 80, 40, FP32, quant=hal.QuantSpec("int4", group_size=32, zero_point=True)), [1, 3]),
     "shared expert": (hal.MoESpec(router(4), experts(), shared=GATED_SHARED), [1, 20]),
     "int8 shared expert": (
         hal.MoESpec(router(4), experts(), shared=hal.SharedExpertSpec(intermediate_size=24, quant=SMOOTH)),

@@ -125,12 +125,15 @@ def call_with_shapes_alone(op, tokens, context):
 
 
 class CompilingGpu(Gpu):
-    def __init__(self, chip, folder):
+    def __init__(self, chip, folder, only=None):
         super().__init__(torch.device("meta"), chip)
         self.folder, self.grids, self.binaries = folder, set(), {}
+        self.only = only  # the names of the kernels to compile
 
     def launch(self, kernel, grid, *args, **options):
         self.grids.add(grid)
+        if self.only and kernel.fn.__name__ not in self.only:
+            return
         drivers = triton.runtime.driver
         before = drivers._active
         drivers.set_active(AbsentDriver(self.chip.capability))
@@ -193,6 +196,8 @@ def problems_of(binary, chip):
             yield f"has no {instruction}"
         if binary.operand == torch.int8 and not re.search(r"s32\.s8\.s8|kind::i8", ptx):
             yield "does not multiply in integers"
+        if binary.operand == torch.uint8 and large and not re.search(r"e4m3\.e4m3|kind::f8f6f4", ptx):
+            yield "does not multiply in fp8"
         if "cp.async.cg" not in ptx and binary.name != "_prepare":
             yield "does not pipeline its loads"
 
@@ -221,6 +226,37 @@ def test_every_launch_compiles_well(chip, model, dtype, quant, tmp_path):
     gpu = CompilingGpu(chip, tmp_path)
     gpu.run(model_specs(dtype, quant)[model], TOKENS)
     assert {"_route", "_place", "_gemm", "_project_and_combine", "_combine"} <= {b.name for b in gpu.binaries.values()}
+    assert not gpu.problems(), "\n".join(gpu.problems())
+
+
+FORMATS = {
+    **{name: hal.QuantSpec(name) for name in ("fp8", "fp8_group", "fp8_row", "fp8_tensor", "mxfp8", "mxfp4", "nvfp4")},
+    "int4 by 32": hal.QuantSpec("int4", group_size=32),
+    "int4 with zeros": hal.QuantSpec("int4", zero_point=True),
+    "fp8 on both sides": hal.QuantSpec("fp8", activations="fp8"),
+    "fp8_row on both sides": hal.QuantSpec("fp8_row", activations="fp8"),
+}
+
+
+def format_matrix():
+    """Each format at sizes that steps divide, and the two with the smallest and largest blocks at 2880."""
+    in_ci = {(80, "fp8", MODELS[0], "bfloat16"), (90, "mxfp4", "GPT-OSS-20B", "bfloat16")}
+    layers = [(name, MODELS[0], "bfloat16") for name in FORMATS]
+    layers += [(name, "GPT-OSS-20B", "bfloat16") for name in ("mxfp4", "nvfp4", "fp8 on both sides")]
+    layers += [("mxfp4", MODELS[0], "float16"), ("int4 with zeros", MODELS[0], "float32")]
+    for chip in *CHIPS.values(), SMALL_CHIP:
+        for name, model, dtype in layers:
+            if chip.capability >= 89 or not FORMATS[name].activations:
+                marks = () if (chip.capability, name, model, dtype) in in_ci else pytest.mark.extended
+                label = f"sm_{chip.capability}-{name}-{model}-{dtype}"
+                yield pytest.param(chip, FORMATS[name], model, getattr(torch, dtype), id=label, marks=marks)
+
+
+@pytest.mark.parametrize(("chip", "quant", "model", "dtype"), list(format_matrix()))
+def test_every_format_compiles_well(chip, quant, model, dtype, tmp_path):
+    gpu = CompilingGpu(chip, tmp_path, only={"_gemm", "_project_and_combine", "_quantize_runs"})
+    gpu.run([model_specs(dtype, quant)[model][0].experts], [1, 256, 4096])
+    assert {"_gemm", "_project_and_combine"} <= {binary.name for binary in gpu.binaries.values()}
     assert not gpu.problems(), "\n".join(gpu.problems())
 
 

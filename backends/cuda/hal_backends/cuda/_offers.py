@@ -14,11 +14,19 @@ _HEAD_SIZE = Limit(maximum=256, note="a tile holds whole heads")
 _FEW_TOKENS = (1, 4)  # where the low-latency expert path ends, which depends on experts per choice
 
 
-def offers() -> list[Offer]:
+def _activations(capability: int) -> Limit:
+    if capability >= 89:
+        return one_of(None, "fp8", note="there is no kernel for int8 in runs")
+    return one_of(None, note="fp8 needs sm_89 or later; without it, the weights still run natively")
+
+
+def offers(capability: int) -> list[Offer]:
+    inputs = {"activations": _activations(capability)}
     experts = {"num_experts": _EXPERT_COUNT, "hidden_size": _SUMMED_SIZE, "intermediate_size": _SUMMED_SIZE}
     experts["top_k"] = Limit(maximum=1024, note="a chunk of 16 tokens has to fit the sort")
     paged = {"head_dim": _HEAD_SIZE, "num_heads": _HEADS}
-    moe = all_options(hal.MoESpec) | experts | {"shared_size": _SUMMED_SIZE}
+    moe = all_options(hal.MoESpec, revision=2) | experts | inputs
+    moe |= {"shared_size": _SUMMED_SIZE, "shared_activations": inputs["activations"]}
     moe["expert_parallel"] = one_of(False, note="the composed kernel runs the exchange around the Triton experts")
     qkv = all_options(hal.QKVSpec) | paged | {"projected": one_of(True), "output_gate": one_of(False)}
     norm = all_options(hal.NormSpec) | {"size": Limit(maximum=32768, note=_IN_REGISTERS)}
@@ -30,10 +38,11 @@ def offers() -> list[Offer]:
     }
     cublas = {"dtype": one_of("bfloat16", "float16"), "has_bias": one_of(False, True)}
     router = all_options(hal.RouterSpec) | {"num_experts": _EXPERT_COUNT}
-    linear = all_options(hal.LinearSpec) | {"in_features": _SUMMED_SIZE}
+    linear = all_options(hal.LinearSpec, revision=2) | inputs | {"in_features": _SUMMED_SIZE}
+    experts = all_options(hal.ExpertsSpec, revision=2) | experts | inputs
     return [
         _ops.Router.declare("triton", router, graph="any", batch_invariant=True),
-        _ops.Experts.declare("triton", all_options(hal.ExpertsSpec) | experts, graph="any", switches=_FEW_TOKENS),
+        _ops.Experts.declare("triton", experts, graph="any", switches=_FEW_TOKENS),
         _ops.MoE.declare("triton", moe, graph="any", switches=_FEW_TOKENS),
         _ops.CublasLinear.declare("cublas", cublas, graph="any"),
         _ops.Linear.declare("triton", linear, graph="any", switches=(16,)),

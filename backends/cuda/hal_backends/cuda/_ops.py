@@ -39,6 +39,8 @@ class _OnGpu(vendor.Kernel[Any]):
     def matrices(self, name: str, bias: str, quant: hal.QuantSpec | None) -> vendor.Matrix:
         """As a stack, of one if need be."""
         self.dense_weight(name)
+        for part in self.tensors.keys() & {f"{name}_scale", f"{name}_zero"}:
+            self.tensors[part] = self.tensors[part].contiguous()
         matrix = vendor.Matrix.find(self.tensors, name, quant, bias=bias)
         return matrix if len(matrix.shape) == 3 else matrix.expert(None)
 

@@ -37,7 +37,7 @@ class CudaPlugin(Plugin):
         return _target(str(device), chip, sdk=sdk)
 
     def kernels(self, target: Target) -> Sequence[Offer]:
-        return offers()
+        return offers(int(target.features[0].removeprefix("sm_")))
 
     def known_targets(self) -> Mapping[str, Target]:
         return {name: _target("cuda:0", chip) for name, chip in CHIPS.items()}

@@ -21,6 +21,10 @@ B200 = Chip("NVIDIA B200", 100, 148, 227 * 1024)
 RESIDENT = 3  # programs with 16-row tiles on one multiprocessor: some stream while another starts or ends
 CHIPS = {"a100": A100, "h100": H100, "b200": B200}
 
+CODED = ("e4m3", "e2m1", "uint4")  # the codes that need more than a cast
+FP8_INPUTS = "fp8_inputs"  # as a problem's `quant`: e4m3 on both sides
+FP8_RUN = 128  # inputs that share a scale there
+
 
 class Tile(NamedTuple):
     rows: int
@@ -41,7 +45,7 @@ class Gemm(NamedTuple):
     """A matrix product, grouped or not."""
 
     dtype: torch.dtype
-    quant: str | None
+    quant: str | None  # "w8a8", "w8a16", one of CODED, or FP8_INPUTS
     experts: int
     columns: int
     depth: int
@@ -91,14 +95,23 @@ def shared_memory_bound(problem: Problem, tile: Tile) -> int:
     if isinstance(problem, Attention):
         buffers = (tile.stages + 1) // 2  # a key's address comes from the block table, whose load takes the other half
         return (tile.rows + 2 * tile.columns * buffers) * tile.depth * size + 2048
+    if problem.quant in CODED:
+        code_bytes = 1 if problem.quant == "e4m3" else 0.5
+        step = tile.rows * size + tile.columns * (code_bytes + 1 / 8)  # with the scales and zero points
+        return int(step * tile.stages * tile.depth) + 2048
+    if problem.quant == FP8_INPUTS:
+        return (tile.rows + tile.columns) * (tile.depth + 4) * tile.stages + 2048
     row_bytes, column_bytes = (1 if problem.quant == "w8a8" else size), (1 if problem.quant else size)
     widened = tile.columns * size if problem.quant == "w8a16" else 0
     return ((tile.rows * row_bytes + tile.columns * column_bytes) * tile.stages + widened) * tile.depth + 2048
 
 
 def _gemm_tile(problem: Gemm, chip: Chip) -> Tile:
-    if problem.dtype == torch.float32 and problem.quant != "w8a8":  # FMA units: both operands pass through registers
+    if problem.dtype == torch.float32 and problem.quant not in ("w8a8", FP8_INPUTS):
+        # FMA units: both operands pass through registers.
         return Tile(16, 64, 32, 4, 3) if problem.rows <= 16 else Tile(64, 64, 16, 8, 3)
+    if problem.quant in (*CODED, FP8_INPUTS):
+        return _coded_gemm_tile(problem, chip)
     depth = 128 if problem.quant == "w8a8" else 64  # 128 bytes, the widest shared-memory swizzle
     if problem.rows <= 8 or (problem.experts == 1 and problem.rows <= 16):
         # Bound by memory: what counts is bytes in flight on every multiprocessor.
@@ -109,6 +122,18 @@ def _gemm_tile(problem: Gemm, chip: Chip) -> Tile:
         return Tile(64, 128, depth, 4, 4)
     if _multiplies_from_shared_memory(chip) and problem.quant != "w8a16":
         return Tile(128, 256, depth, 8, 4)
+    return Tile(128, 128, depth, 8, 3)
+
+
+def _coded_gemm_tile(problem: Gemm, chip: Chip) -> Tile:
+    if problem.rows <= 8 or (problem.experts == 1 and problem.rows <= 16):
+        return Tile(16, 64, 128, 4, 5)  # a step lies within one block of most formats, whose scales then go on the sums
+    depth = FP8_RUN if problem.quant == FP8_INPUTS else 64
+    programs = problem.experts * cdiv(problem.rows, 128) * cdiv(problem.columns, 128)
+    if problem.rows <= 64 or programs < chip.multiprocessors // 2:
+        return Tile(64, 64, depth, 4, 4)
+    if problem.quant == FP8_INPUTS:  # with more threads than rows, each would fetch its rows' scales one by one
+        return Tile(128, 64, depth, 4, 3)
     return Tile(128, 128, depth, 8, 3)
 
 

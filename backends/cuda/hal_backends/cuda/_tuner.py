@@ -13,7 +13,7 @@ from hal.testing import sample_call, sample_op
 
 from . import _tuning
 from ._gpu import Gpu
-from ._tiles import Gemm, Problem, Tile, problem_key, shared_memory_bound
+from ._tiles import FP8_INPUTS, FP8_RUN, Gemm, Problem, Tile, problem_key, shared_memory_bound
 
 _ROUNDS = 15
 _MOST_MOVES = 3
@@ -56,7 +56,7 @@ def neighbours(problem: Problem, tile: Tile) -> Iterator[Tile]:
     choices = {
         "rows": (16, 32, 64, 128) if problem.rows else (),
         "columns": (16, 32, 64, 128, 256),
-        "depth": (32, 64, 128, 256, 512) if is_gemm else (),
+        "depth": _depths(problem) if isinstance(problem, Gemm) else (),
         "warps": (2, 4, 8),
         "stages": (2, 3, 4, 5, 6) if is_gemm else (1, 3, 5, 7),
     }
@@ -64,6 +64,10 @@ def neighbours(problem: Problem, tile: Tile) -> Iterator[Tile]:
         now = getattr(tile, field)
         for value in [v for v in values if v < now][-1:] + [v for v in values if v > now][:1]:
             yield tile._replace(**{field: value})
+
+
+def _depths(problem: Gemm) -> tuple[int, ...]:
+    return (32, 64, FP8_RUN) if problem.quant == FP8_INPUTS else (32, 64, 128, 256, 512)
 
 
 class _Search:

@@ -6,14 +6,19 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, _get_np_dtype
 
 from .memory import Monitor
 
+_E4M3 = np.array(torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().tolist(), np.float32)
+
 
 def _widen(handle: TensorHandle) -> TensorHandle:
-    """numpy has no bfloat16: the interpreter holds its bits as uint16, and would compute on those."""
+    """numpy has no bfloat16 or e4m3: the interpreter holds their bits as integers, and would compute on those."""
+    if handle.dtype.scalar == tl.float8e4nv:
+        return TensorHandle(_E4M3[handle.data], tl.float32)
     if handle.data.dtype != np.uint16 or handle.dtype.scalar != tl.bfloat16:
         return handle
     return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)

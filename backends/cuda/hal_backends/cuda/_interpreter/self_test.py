@@ -28,6 +28,10 @@ def _probe(x: Pointer, out: Pointer, count: Scalar, CASE: tl.constexpr) -> None:
     elif CASE == "dot":
         square = tl.broadcast_to(values[None, :], (16, 16))
         values = tl.max(tl.dot(square, square), 0)
+    elif CASE == "e4m3":
+        square = tl.broadcast_to(values[None, :], (16, 16)).to(tl.float8e4nv, bitcast=True)
+        wide = tl.reshape(tl.join(square, square), (16, 32))
+        values = tl.max(tl.dot(wide, tl.trans(wide)), 0)
     elif CASE == "loop":
         for _ in range(count):
             values += 1
@@ -83,6 +87,7 @@ def _cases() -> dict[str, Callable[[type], bool]]:
         "bfloat16 constants": partial(_gives, "constant", whole, (ones * 1.01171875).bfloat16()),
         "bfloat16 products": partial(_gives, "dot", halves, halves.float() * halves.float().sum()),
         "int8 products": partial(_gives, "dot", (ints * 16).to(torch.int8), ints * 16 * -128),
+        "e4m3 products": partial(_gives, "e4m3", whole.to(torch.float8_e4m3fn).view(torch.uint8), ones * 688),
         "TF32 drops bits": partial(_gives, "dot", ones + 2.0**-12, ones * 16),
         "extremes drop NaN": partial(_gives, "extremes", nan, ones * 2),
         "loops with run-time bounds": partial(_gives, "loop", ints, ints + 2),

@@ -2,7 +2,7 @@
 
 Rules that every kernel keeps:
 
-- 16-bit floats are for loads, stores and `tl.dot` operands. All other arithmetic is float32.
+- 16-bit floats are for loads, stores and `tl.dot` operands. All other arithmetic is float32, but for decoding.
 - An index is widened to int64 before it meets a stride.
 - An integer that varies between calls is in `do_not_specialize`, so serving never triggers a compile.
 - The grid axis that grows with the tokens is the first: the others end at 65535.

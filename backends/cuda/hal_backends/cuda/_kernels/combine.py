@@ -9,7 +9,8 @@ from hal.vendor import Matrix
 from .._gpu import Gpu
 from .._tiles import Tile, cdiv, power_of_two
 from .common import Pointer, Scalar, local_expert
-from .gemm import Operand, Pairs, multiply
+from .gemm import Operand, Pairs
+from .multiply import block_row, multiply, multiply_codes, weights_of
 
 MOST_FUSED_CHOICES = 16  # the rows of the smallest tensor-core tile
 
@@ -58,6 +59,8 @@ def _project_and_combine(
     weight: Pointer,
     bias: Pointer,
     scales: Pointer,
+    block_scales: Pointer,
+    zeros: Pointer,
     weigh_output: Pointer,
     shared: Pointer,
     ids: Pointer,
@@ -67,10 +70,15 @@ def _project_and_combine(
     num_experts: Scalar,
     width: Scalar,
     depth: Scalar,
+    a_stride: Scalar,
     expert_stride: Scalar,
     weight_stride: Scalar,
     CHOICES: tl.constexpr,
     COLUMNS: tl.constexpr,
+    CODES: tl.constexpr,
+    SCALES: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
     WHOLE_STEPS: tl.constexpr,
 ) -> None:
@@ -88,13 +96,20 @@ def _project_and_combine(
     expert = local_expert(ids, expert_map, pair, choice < top_k, num_experts).to(tl.int64)
     counts = (expert >= 0) & (column < width)
     weight_rows = weight + expert * expert_stride + column.to(tl.int64) * weight_stride
-    products = multiply(a + (token * top_k + row) * depth, row < top_k, weight_rows, depth, DEPTH, WHOLE_STEPS, counts)
+    source, scale_row = token * top_k + row, block_row(expert, column, width, BLOCK_ROWS)
+    if CODES is None:
+        products = multiply(a + source * a_stride, row < top_k, weight_rows, depth, DEPTH, WHOLE_STEPS, counts)
+    else:
+        products = multiply_codes(
+            a + source * a_stride, row < top_k, a_scales, source, weight_rows, counts, block_scales, zeros, scale_row,
+            depth, CODES, SCALES, BLOCK, DEPTH, WHOLE_STEPS,
+        )  # fmt: skip
     y = tl.sum(tl.where((row[:, None] == choice[None, :]) & counts[None, :], products, 0.0), 0)
 
-    if a_scales is not None:
+    if CODES is None and a_scales is not None:
         y *= tl.load(a_scales + pair, mask=counts, other=0.0)
     if scales is not None:
-        y *= tl.load(scales + expert * width + column, mask=counts, other=0.0)
+        y *= tl.load(scales + scale_row, mask=counts, other=0.0)
     if bias is not None:
         y += tl.load(bias + expert * width + column, mask=counts, other=0.0)
     if weigh_output is not None:
@@ -118,13 +133,12 @@ def project_and_combine(
 ) -> None:
     """The second product and `combine` in one launch, for a few tokens."""
     tokens, top_k = pairs.ids.shape
-    weight, bias, scale = matrices.values, matrices.parts.get("bias"), matrices.parts.get("scale")
+    weight, *parts, constants = weights_of(matrices, tile)
     width, depth = weight.shape[1:]
     choices = power_of_two(top_k)
     gpu.launch(
         _project_and_combine, (tokens, cdiv(width * choices, tile.columns)),
-        a.values, a.scales, weight, bias, scale, weights, shared, pairs.ids, pairs.expert_map, out,
-        top_k, pairs.num_experts, width, depth, weight.stride(0), weight.stride(1),
-        CHOICES=choices, COLUMNS=tile.columns, DEPTH=tile.depth, WHOLE_STEPS=depth % tile.depth == 0,
-        **tile.options(gpu.chip, a.values.dtype),
+        a.values, a.scales, weight, *parts, weights, shared, pairs.ids, pairs.expert_map, out,
+        top_k, pairs.num_experts, width, depth, a.values.stride(0), weight.stride(0), weight.stride(1),
+        CHOICES=choices, COLUMNS=tile.columns, **constants, **tile.options(gpu.chip, a.values.dtype),
     )  # fmt: skip

@@ -8,7 +8,7 @@ import torch
 from hal.vendor import Matrix
 
 from .._gpu import Gpu, Recorder
-from .._tiles import cdiv
+from .._tiles import FP8_RUN, cdiv
 from .combine import MOST_FUSED_CHOICES, combine, project_and_combine
 from .common import dense_last
 from .dense import row_products
@@ -49,7 +49,9 @@ def chunk_tokens(experts: Experts, shared: Shared | None, top_k: int, dtype: tor
 
 
 def _scratch_per_row(down: Matrix, dtype: torch.dtype) -> int:
-    return sum(down.values.shape[1:]) * (dtype.itemsize + down.format.quantizes_inputs) + 32
+    values = sum(down.shape[1:])
+    quantised = values + 4 * cdiv(values, FP8_RUN) if down.format.quantizes_inputs else 0
+    return values * dtype.itemsize + quantised + 32
 
 
 def run_experts(

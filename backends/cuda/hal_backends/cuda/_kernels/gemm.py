@@ -1,4 +1,4 @@
-"""One matrix product for experts, shared experts and linears, in floats or int8, with its epilogue fused."""
+"""One matrix product for experts, shared experts and linears, in any weight format, with its epilogue fused."""
 
 from typing import NamedTuple
 
@@ -9,18 +9,25 @@ import triton.language as tl
 from hal.vendor import Matrix
 
 from .._gpu import Gpu
-from .._tiles import Gemm, Tile, cdiv, power_of_two
-from .common import Block, Pointer, Scalar, dot, local_expert
-from .quantize import quantize
+from .._tiles import FP8_INPUTS, Gemm, Tile, cdiv, power_of_two
+from .common import Block, Pointer, Scalar, local_expert
+from .multiply import block_row, multiply, multiply_codes, weights_of
+from .quantize import quantize, quantize_runs
 from .sort import Sorted
 
 
 def problem(matrices: Matrix, dtype: torch.dtype, rows_per_expert: int) -> Gemm:
     """What a tile is chosen by. Here and below, matrices are [experts, out, in] and dense along the last axis."""
     experts, columns, depth = matrices.shape
-    quant = None if matrices.values.is_floating_point() else matrices.format.name
     rows = min(power_of_two(rows_per_expert), 4096) if rows_per_expert else 0
-    return Gemm(dtype, quant, experts, columns, depth, rows)
+    return Gemm(dtype, _arithmetic(matrices), experts, columns, depth, rows)
+
+
+def _arithmetic(matrices: Matrix) -> str | None:
+    stored = matrices.format
+    if stored.activations == "fp8":
+        return FP8_INPUTS
+    return {"float": None, "int8": stored.name}.get(stored.code, stored.code)
 
 
 class Activation(NamedTuple):
@@ -42,33 +49,8 @@ class Operand(NamedTuple):
     """The rows that enter a product. Pair p reads row p // repeats."""
 
     values: torch.Tensor
-    scales: torch.Tensor | None
+    scales: torch.Tensor | None  # one for each row of int8, or for each run of e4m3
     repeats: int
-
-
-@triton.jit
-def multiply(
-    a: Block, a_rows: Block, b: Block, depth: Scalar, DEPTH: tl.constexpr, WHOLE_STEPS: tl.constexpr, b_columns: Block
-) -> Block:
-    """The float32 products of the rows that start at pointers `a` with those at `b`. Masked rows count as zeros."""
-    step = tl.arange(0, DEPTH)
-    a_tile = a[:, None] + step[None, :]
-    b_tile = b[None, :] + step[:, None]
-    if a.dtype.element_ty == tl.int8:
-        acc = tl.zeros((a.shape[0], b.shape[0]), tl.int32)
-    else:
-        acc = tl.zeros((a.shape[0], b.shape[0]), tl.float32)
-    for first in range(0, depth, DEPTH):
-        a_mask, b_mask = a_rows[:, None], tl.full((1, 1), True, tl.int1) if b_columns is None else b_columns[None, :]
-        if not WHOLE_STEPS:
-            a_mask &= step[None, :] < depth - first
-            b_mask &= step[:, None] < depth - first
-        left = tl.load(a_tile, mask=a_mask, other=0)
-        right = tl.load(b_tile, mask=b_mask, other=0)
-        acc = dot(left, right.to(left.dtype), acc)
-        a_tile += DEPTH
-        b_tile += DEPTH
-    return acc.to(tl.float32)
 
 
 @triton.jit
@@ -111,6 +93,8 @@ def _gemm(
     weight: Pointer,
     bias: Pointer,
     scales: Pointer,
+    block_scales: Pointer,
+    zeros: Pointer,
     weigh_input: Pointer,
     weigh_output: Pointer,
     out: Pointer,
@@ -134,6 +118,10 @@ def _gemm(
     GATED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    CODES: tl.constexpr,
+    SCALES: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
     WHOLE_STEPS: tl.constexpr,
 ) -> None:
@@ -171,12 +159,19 @@ def _gemm(
     column = tl.minimum(first_column + tl.arange(0, COLUMNS) // HALVES, width - 1)
     channel = column + tl.arange(0, COLUMNS) % HALVES * width
     weight_rows = weight + expert * expert_stride + channel.to(tl.int64) * weight_stride
-    y = multiply(a + source * a_stride, real, weight_rows, depth, DEPTH, WHOLE_STEPS, None)
+    scale_row = block_row(expert, channel, HALVES * width, BLOCK_ROWS)
+    if CODES is None:
+        y = multiply(a + source * a_stride, real, weight_rows, depth, DEPTH, WHOLE_STEPS, None)
+        if a_scales is not None:
+            y *= tl.load(a_scales + source, mask=real, other=0.0)[:, None]
+    else:
+        y = multiply_codes(
+            a + source * a_stride, real, a_scales, source, weight_rows, None, block_scales, zeros, scale_row, depth,
+            CODES, SCALES, BLOCK, DEPTH, WHOLE_STEPS,
+        )  # fmt: skip
 
-    if a_scales is not None:
-        y *= tl.load(a_scales + source, mask=real, other=0.0)[:, None]
     if scales is not None:
-        y *= tl.load(scales + expert * HALVES * width + channel)[None, :]
+        y *= tl.load(scales + scale_row)[None, :]
     if weigh_input is not None:
         y *= tl.load(weigh_input + pair, mask=real, other=0.0)[:, None]
     if bias is not None:
@@ -198,7 +193,11 @@ def operand(gpu: Gpu, x: torch.Tensor, matrices: Matrix, pairs: Pairs | None = N
     if not matrices.format.quantizes_inputs:
         return Operand(x, None, repeats)
     smooth = matrices.parts.get("smooth")
-    if pairs is None or (smooth is None and repeats > 1):  # one quantised row serves all of a token's experts
+    if smooth is None and repeats > 1:  # one quantised row serves all of a token's experts
+        pairs = None
+    if matrices.format.activations == "fp8":
+        return Operand(*quantize_runs(gpu, x, *(pairs or ())), repeats)
+    if pairs is None:
         return Operand(*quantize(gpu, x, smooth), repeats)
     return Operand(*quantize(gpu, x, smooth, **pairs._asdict(), repeats=repeats), 1)
 
@@ -216,7 +215,7 @@ def gemm(
     weigh_output: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """One row per pair, in the pairs' own order. The rows of pairs that contribute nothing are left unwritten."""
-    weight, bias, scale = matrices.values, matrices.parts.get("bias"), matrices.parts.get("scale")
+    weight, *parts, constants = weights_of(matrices, tile)
     halves = 2 if activation.gated else 1
     rows, width, depth = len(a.values) * a.repeats, weight.shape[1] // halves, weight.shape[2]
     out = gpu.empty(rows, width, dtype=dtype)
@@ -225,10 +224,10 @@ def gemm(
     row_tiles = len(tiles) if tiles is not None else rows if ids is not None else cdiv(rows, tile.rows)
     gpu.launch(
         _gemm, (row_tiles * cdiv(width * halves, tile.columns),),
-        a.values, a.scales, weight, bias, scale, weigh_input, weigh_output, out,
+        a.values, a.scales, weight, *parts, weigh_input, weigh_output, out,
         ids, expert_map, order, tiles, used, rows, row_tiles, a.repeats, num_experts, width, depth,
         a.values.stride(0), weight.stride(0), weight.stride(1), activation.limit, activation.alpha,
-        ACTIVATION=activation.kind, GATED=activation.gated, ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth,
-        WHOLE_STEPS=depth % tile.depth == 0, **tile.options(gpu.chip, a.values.dtype),
+        ACTIVATION=activation.kind, GATED=activation.gated, ROWS=tile.rows, COLUMNS=tile.columns,
+        **constants, **tile.options(gpu.chip, a.values.dtype),
     )  # fmt: skip
     return out
