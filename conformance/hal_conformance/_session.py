@@ -21,7 +21,7 @@ from hal_conformance._processes import Died, Remote
 from hal_conformance._ranks import Ranks
 from hal_conformance._report import Report, Result, Status
 from hal_conformance._scope import Scope
-from hal_conformance._waivers import load_waivers
+from hal_conformance._waivers import load_waivers, stale_notes
 
 _PROBLEMS_SHOWN = 4
 # A failure is tried again in a fresh process, to tell whether it needs the cases before it.
@@ -112,7 +112,7 @@ class Session:
             command=options.command(self.capabilities.backend, *options.selection),
             started=self._started.isoformat(timespec="seconds"),
             seconds=round(time.monotonic() - self._clock, 1),
-            notes=(*notes, *self._stale_waivers(results)),
+            notes=(*notes, *stale_notes(self._waivers, results, self._every_case)),
             interrupted=interrupted,
             results=tuple(results),
         )
@@ -226,18 +226,6 @@ class Session:
         """Those of other tiers and selections too, for which a waiver may be meant."""
         ranks = max(self.options.world_size, 2)
         return make_plan(self.capabilities, self.effort, full=True, world_size=ranks, patterns=[pattern]).cases
-
-    def _stale_waivers(self, results: Sequence[Result]) -> list[str]:
-        notes = []
-        for waiver in self._waivers:
-            covered = [r for r in results if r.waiver == waiver.reason and matches(r.id, waiver.case)]
-            passing = sum(result.status == "passed" for result in covered)
-            if passing:
-                remedy = "remove it" if passing == len(covered) else "narrow it"
-                notes.append(f"Waiver {waiver.case!r}: {passing} of its {len(covered)} cases pass; {remedy}.")
-            elif not covered and not any(map(waiver.could_cover, self._every_case(waiver.case))):
-                notes.append(f"Waiver {waiver.case!r} matches no case; correct or remove it.")
-        return notes
 
 
 def _backend_version(name: str) -> dict[str, str]:

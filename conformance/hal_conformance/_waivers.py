@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
 from hal import InvalidInput
 from hal.core.files import read_text
 from hal_conformance._cases import Case, matches
+from hal_conformance._report import Result
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -61,3 +63,17 @@ def load_waivers(path: Path | str) -> list[Waiver]:
         raise InvalidInput(
             f"waiver file {path}: {'; '.join(problems)}. Each [[waiver]] has a case and a reason"
         ) from None
+
+
+def stale_notes(waivers: list[Waiver], results: Sequence[Result], cases_like: Callable[[str], list[Case]]) -> list[str]:
+    """A note for each waiver whose cases pass, or that matches none of any tier."""
+    notes = []
+    for waiver in waivers:
+        covered = [r for r in results if r.waiver == waiver.reason and matches(r.id, waiver.case)]
+        passing = sum(result.status == "passed" for result in covered)
+        if passing:
+            remedy = "remove it" if passing == len(covered) else "narrow it"
+            notes.append(f"Waiver {waiver.case!r}: {passing} of its {len(covered)} cases pass; {remedy}.")
+        elif not covered and not any(map(waiver.could_cover, cases_like(waiver.case))):
+            notes.append(f"Waiver {waiver.case!r} matches no case; correct or remove it.")
+    return notes

@@ -1,21 +1,11 @@
 """What every op must get right. A wish for a trait that an op lacks is passed over."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-from hal_conformance._checks.registry import (
-    EVERY_OP,
-    Calls,
-    Variants,
-    check,
-    each,
-    unless_light,
-    varied,
-)
+from hal_conformance._checks.registry import EVERY_OP, Calls, Variants, check, each, unless_light, varied
 from hal_conformance._draw import Draw
 from hal_conformance._jobs import Call, View
 from hal_conformance._scope import Scope

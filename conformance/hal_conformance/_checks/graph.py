@@ -1,19 +1,12 @@
 """Graph mode, for every kernel that claims it."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 
 import hal
 from hal.ops.registry import sample_of
 from hal.ops.sample import BatchSample
-from hal_conformance._checks.registry import (
-    EVERY_OP,
-    Calls,
-    Variants,
-    check,
-)
+from hal_conformance._checks.registry import EVERY_OP, Calls, Variants, check
 from hal_conformance._draw import Draw
 from hal_conformance._jobs import Call
 from hal_conformance._scope import Scope

@@ -1,18 +1,9 @@
 """Indices past 2^16 and offsets past 2^31. Most of this memory is reserved and never touched."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 
-from hal_conformance._checks.registry import (
-    BATCHED,
-    EVERY_OP,
-    Calls,
-    check,
-    each,
-    if_thorough,
-)
+from hal_conformance._checks.registry import BATCHED, EVERY_OP, Calls, check, each, if_thorough
 from hal_conformance._draw import Draw
 
 PAST_INT32 = 2**31 + 2**20

@@ -1,7 +1,5 @@
 """What an engine does to a kernel: its kinds of batch, its reused buffers, its layers and its threads."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

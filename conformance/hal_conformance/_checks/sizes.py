@@ -1,7 +1,5 @@
 """One size at a time as large as serving makes it, where kernels split, chunk or run out of a fixed buffer."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from hal_conformance._checks.registry import (

@@ -16,7 +16,8 @@ from hal.ops.registry import sample_of
 from hal.vendor import Tape
 from hal_conformance._jobs import Build, Call, Outcome, view_of
 from hal_conformance._pickling import as_bytes
-from hal_conformance._worker.memory import Allocations, Guarded, NoRoom, place
+from hal_conformance._worker.allocations import Allocations
+from hal_conformance._worker.memory import Guarded, NoRoom, place
 from hal_conformance._worker.rival import rivalling
 from hal_conformance._worker.staging import Pool, stage_batch, stage_pool
 from hal_conformance._worker.tracing import describe

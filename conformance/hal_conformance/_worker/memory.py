@@ -1,28 +1,18 @@
-"""Tensors between guard regions: those that the suite passes in, and those that a kernel allocates."""
+"""The tensors that the suite passes in, between guard regions."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
 
-from hal.vendor import is_capturing
 from hal_conformance._jobs import View
 from hal_conformance._pickling import as_bytes
 
-_GUARD_BYTES = 4096
-_LARGEST_WATCHED_BYTES = 1 << 26
-_WATCHED_BYTES = 1 << 28
-_UNFILLED = {torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty, Tensor.new_empty_strided}
-_ZEROED = {torch.zeros, torch.zeros_like, Tensor.new_zeros}
-# Only here can a storage be cut out of a larger one. Elsewhere fresh memory is poisoned but has no guards.
-_SLICEABLE = ("cpu", "cuda")
+GUARD_BYTES = 4096
+LARGEST_WATCHED_BYTES = 1 << 26
 _MIXED: tuple[View, ...] = ("rows", "columns", "plain", "transposed", "inner")
 
 
@@ -41,10 +31,10 @@ class Guarded:
     """Tensors in one buffer, whose other elements hold NaN, or for indices a plausible value."""
 
     def __init__(self, name: str, dtype: torch.dtype, device: torch.device, span: int, filler: int = 1) -> None:
-        self.name, self._margin = name, _GUARD_BYTES // dtype.itemsize
+        self.name, self._margin = name, GUARD_BYTES // dtype.itemsize
         self._buffer = allocate(span + 2 * self._margin, dtype, device)
         # Pages of a huge buffer that nothing touches cost nothing.
-        self._watched = self._buffer.nbytes <= _LARGEST_WATCHED_BYTES
+        self._watched = self._buffer.nbytes <= LARGEST_WATCHED_BYTES
         if self._watched:
             self._buffer.fill_(math.nan if dtype.is_floating_point else filler)
         self.views: list[Tensor] = []
@@ -113,70 +103,3 @@ def _layout(shape: Sequence[int], view: View, turn: int) -> tuple[list[int], int
     if view == "far" and shape[0] > 1 and turn == 0:
         strides[0] = max(strides[0], (2**31 // (shape[0] - 1) // 256 + 1) * 256)
     return strides, int(view in ("offset", "inner"))
-
-
-@dataclass
-class _Block:
-    title: str
-    buffer: Tensor
-    storage: StorageWeakRef
-    poison: int
-    freed: bool = False
-
-
-class Allocations(TorchFunctionMode):
-    """While active, fresh memory holds NaN or huge integers and lies between guards. Freed memory stays watched."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._blocks: list[_Block] = []
-        self._room = _WATCHED_BYTES
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if (func not in _UNFILLED and func not in _ZEROED) or not self._suits(result, kwargs or {}):
-            return result
-        poison = 0xFF if result.is_floating_point() else 1 if result.dtype is torch.bool else 0x7F
-        size = result.untyped_storage().nbytes()
-        if result.device.type not in _SLICEABLE or size > self._room:
-            return result if func in _ZEROED else result.fill_(math.nan if poison == 0xFF else poison)
-        self._room -= size + 2 * _GUARD_BYTES
-        buffer = torch.full((size + 2 * _GUARD_BYTES,), poison, dtype=torch.uint8, device=result.device)
-        storage = buffer.untyped_storage()[_GUARD_BYTES : _GUARD_BYTES + size]
-        title = f"{result.dtype} {list(result.shape)}"
-        self._blocks.append(_Block(title, buffer, StorageWeakRef(storage), poison))
-        result.set_(storage, 0, result.shape, result.stride())
-        return result.zero_() if func in _ZEROED else result
-
-    @torch.inference_mode()
-    def damage(self) -> list[str]:
-        problems = []
-        for block in self._blocks:
-            before, inside, after = block.buffer.tensor_split([_GUARD_BYTES, len(block.buffer) - _GUARD_BYTES])
-            places = {"before the start of": before, "past the end of": after}
-            for place, region in (places | {"into the freed memory of": inside} if block.freed else places).items():
-                if (region != block.poison).any():
-                    problems.append(f"the kernel wrote {place} a tensor that it allocated, {block.title}")
-                    region.fill_(block.poison)
-        return problems
-
-    @torch.inference_mode()
-    def poison_freed(self, *, keep: bool) -> None:
-        """With `keep`, freed memory stays watched, since a graph may still hold its address."""
-        if not keep:
-            self._blocks = [block for block in self._blocks if not block.storage.expired()]
-            self._room = _WATCHED_BYTES - sum(len(block.buffer) for block in self._blocks)
-        for block in self._blocks:
-            if not block.freed and block.storage.expired():
-                block.buffer.fill_(block.poison)
-                block.freed = True
-
-    @staticmethod
-    def _suits(result: Tensor, kwargs: dict[str, Any]) -> bool:
-        is_plain = type(result) is Tensor and result.layout is torch.strided and not result.is_meta
-        is_special = kwargs.get("pin_memory") or kwargs.get("out") is not None or result.requires_grad
-        # A graph would record the poisoning. On the CPU, its warm-up can be told from its recording.
-        is_recorded = is_capturing() and (not result.is_cpu or torch._C._len_torch_dispatch_stack() > 0)
-        return is_plain and not is_special and not is_recorded and 0 < result.nbytes <= _LARGEST_WATCHED_BYTES

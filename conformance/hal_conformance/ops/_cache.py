@@ -1,17 +1,10 @@
 """What the ops on a paged KV cache share."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
 import hal
-from hal_conformance._checks.registry import (
-    Calls,
-    Check,
-    check,
-    each,
-)
+from hal_conformance._checks.registry import Calls, Check, check, each
 from hal_conformance._draw import Draw
 from hal_conformance._jobs import Call, Tensors
 from hal_conformance._picker import Picker, first

@@ -1,7 +1,5 @@
 """Judging a choice of experts soundly: among near-ties, any choice is right."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

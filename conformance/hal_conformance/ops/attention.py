@@ -1,7 +1,5 @@
 """Paged attention."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """The gated delta net and its states."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from typing import Any
@@ -10,12 +8,7 @@ import torch
 from torch import Tensor
 
 import hal
-from hal_conformance._checks.registry import (
-    Calls,
-    Check,
-    check,
-    each,
-)
+from hal_conformance._checks.registry import Calls, Check, check, each
 from hal_conformance._draw import Draw
 from hal_conformance._jobs import Call, Sequences, Tensors
 from hal_conformance._oracle.compare import Expected

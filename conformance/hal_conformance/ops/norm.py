@@ -1,14 +1,7 @@
 """RMSNorm."""
 
-from __future__ import annotations
-
 import hal
-from hal_conformance._checks.registry import (
-    Calls,
-    Check,
-    check,
-    each,
-)
+from hal_conformance._checks.registry import Calls, Check, check, each
 from hal_conformance._draw import Draw
 from hal_conformance._picker import Picker
 from hal_conformance._suite import Suite, named, table

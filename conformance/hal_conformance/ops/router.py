@@ -1,7 +1,5 @@
 """Routing, in a router and inside a fused MoE layer."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -9,13 +7,7 @@ import torch
 from torch import Tensor
 
 import hal
-from hal_conformance._checks.registry import (
-    Calls,
-    Check,
-    Variants,
-    check,
-    each,
-)
+from hal_conformance._checks.registry import Calls, Check, Variants, check, each
 from hal_conformance._draw import Draw
 from hal_conformance._jobs import Call, Outcome
 from hal_conformance._oracle.compare import Expected
