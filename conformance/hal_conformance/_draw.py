@@ -111,7 +111,7 @@ class Draw(Random):
         self.spec, self.suite = spec, suite_of(spec.op)
         self.sample: Any = sample_of(spec, self)
         self.dtype, self.batched = self.sample.dtype, isinstance(self.sample, BatchSample)
-        self.block_size = self.sample.block_size if self.batched else None
+        self.block_size = getattr(self.sample, "block_size", None)
         self.max_tokens = spec.max_tokens or 2**31
         self.switches = sorted(switch for switch in self.claims.switches if switch < min(self.max_tokens, 1 << 15))
         self.weights = sample_weights(spec, seed=self.rng.getrandbits(32))

@@ -31,7 +31,7 @@ class Suite(Comparer):
     awkward: ClassVar[Shapes]
     """Sizes on, just past and far from the usual tile sizes: at least two sets, the cheapest first."""
     lopsided: ClassVar[Shapes] = ()
-    """Real models' largest sizes, each beside small ones so that it stays cheap. Last, sizes that are equal."""
+    """Real models' largest sizes, each beside small ones so that it stays cheap."""
     models: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Real models' widths, by name."""
     main_option: ClassVar[str] = "quant"

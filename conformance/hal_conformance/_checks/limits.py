@@ -1,5 +1,7 @@
 """The edges of a kernel's claims, from inside and outside."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import Any
 
@@ -7,7 +9,13 @@ import hal
 from hal.core.limits import NEWEST
 from hal.vendor import Claims, all_options
 from hal_conformance._checks.general import TINY
-from hal_conformance._checks.registry import EVERY_OP, Calls, Variants, check, varied
+from hal_conformance._checks.registry import (
+    EVERY_OP,
+    Calls,
+    Variants,
+    check,
+    varied,
+)
 from hal_conformance._draw import Draw
 from hal_conformance._jobs import Build, Call
 from hal_conformance._scope import Scope

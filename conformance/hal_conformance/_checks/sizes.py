@@ -32,7 +32,7 @@ _USUAL: dict[str, Any] = {
 
 def lopsided(scope: Scope) -> Variants:
     for index, shape in enumerate(scope.suite.lopsided):
-        for name, spec in scope.combinations([scope.suite.main_option], _USUAL | shape, {}):
+        for name, spec in scope.combinations([scope.suite.main_option], {**_USUAL, **shape}, {}):
             if scope.affordable(spec):
                 yield ",".join(filter(None, (str(index), name))), spec, {}
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from hal_conformance._checks import CHECKS
+from hal.ops.registry import definitions
+from hal_conformance._checks import all_checks
 from hal_conformance._formats import printable
-from hal_conformance._specs import SPEC_TYPES
 from hal_conformance._tolerances import TOLERANCES
 
 if TYPE_CHECKING:
@@ -27,11 +27,12 @@ def render(reports: Sequence[Report]) -> str:
         finalize=lambda value: value if isinstance(value, Markup) else printable(str(value)),
     )
     cells = [cell for report in reports for cell in report.matrix]
-    tables = {op: _table([cell for cell in cells if cell.op == op]) for op in SPEC_TYPES}
+    ops = dict.fromkeys([*definitions(), *(cell.op for cell in cells)])
+    tables = {op: _table([cell for cell in cells if cell.op == op]) for op in ops}
     return environment.get_template("report.html.jinja").render(
         reports=reports,
         tables={op: table for op, table in tables.items() if table["columns"]},
-        about={name: check.make.__doc__ for name, check in CHECKS.items()},
+        about={name: check.make.__doc__ for name, check in all_checks().items()},
         tolerances=TOLERANCES,
     )
 

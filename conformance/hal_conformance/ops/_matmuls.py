@@ -1,5 +1,7 @@
 """Constructed inputs for the ops that multiply by a matrix: what random values near 1 would hide."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import ClassVar
 
@@ -10,7 +12,16 @@ from hal.formats.format import tensor_name
 from hal.formats.int8 import Int8
 from hal.formats.registry import FORMATS
 from hal_conformance._checks.large import PAST_INT32
-from hal_conformance._checks.registry import Calls, Check, Variants, check, each, if_thorough, in_16_bits, unless_light
+from hal_conformance._checks.registry import (
+    Calls,
+    Check,
+    Variants,
+    check,
+    each,
+    if_thorough,
+    in_16_bits,
+    unless_light,
+)
 from hal_conformance._draw import Draw
 from hal_conformance._jobs import Call
 from hal_conformance._picker import Picker

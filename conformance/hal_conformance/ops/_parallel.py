@@ -1,5 +1,7 @@
 """The MoE layer across real processes, against the single-process reference."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import Any
 
@@ -7,7 +9,12 @@ import torch
 
 import hal
 from hal.vendor import Matrix
-from hal_conformance._checks.registry import Calls, Check, Variants, check
+from hal_conformance._checks.registry import (
+    Calls,
+    Check,
+    Variants,
+    check,
+)
 from hal_conformance._draw import Draw
 from hal_conformance._jobs import Build, Call, Tensors
 from hal_conformance._scope import Scope

@@ -1,5 +1,7 @@
 """The experts' dispatch, combine and activation, alone and inside a fused MoE layer."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -11,7 +13,15 @@ import hal
 from hal.formats.format import tensor_name
 from hal_conformance._checks import sizes
 from hal_conformance._checks.large import PAST_INT32
-from hal_conformance._checks.registry import Calls, Check, Variants, check, each, if_thorough, in_16_bits
+from hal_conformance._checks.registry import (
+    Calls,
+    Check,
+    Variants,
+    check,
+    each,
+    if_thorough,
+    in_16_bits,
+)
 from hal_conformance._checks.sizes import THIN
 from hal_conformance._draw import Draw
 from hal_conformance._jobs import Call
@@ -38,6 +48,7 @@ class ExpertsSuite(MatmulSuite):
         *[(4, 2, 32, 16), (5, 3, 72, 40), (3, 1, 257, 17), (16, 8, 48, 136), (5, 5, 33, 65), (130, 4, 16, 16)],
         *[(2, 2, 1, 1), (3, 2, 520, 264), (300, 10, 16, 8), (8, 2, 128, 128), (1, 1, 64, 257), (20, 17, 24, 24)],
     )
+    # In the last, sizes happen to be equal.
     lopsided = table(_SIZES, (2, 2, 7176, 8), (2, 2, 8, 14344), (1030, 8, 8, 8), (40, 34, 8, 8), (8, 8, 8, 8))
     # Their expert counts are among the awkward shapes, so a few experts are enough here.
     models = named(

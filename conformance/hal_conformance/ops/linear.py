@@ -1,5 +1,7 @@
 """The dense projection."""
 
+from __future__ import annotations
+
 import hal
 from hal_conformance._picker import Picker
 from hal_conformance._suite import named, table

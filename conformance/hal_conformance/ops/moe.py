@@ -1,11 +1,20 @@
 """The whole MoE layer."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from torch import Tensor
 
 import hal
-from hal_conformance._checks.registry import Calls, Check, check, each, in_16_bits, unless_light
+from hal_conformance._checks.registry import (
+    Calls,
+    Check,
+    check,
+    each,
+    in_16_bits,
+    unless_light,
+)
 from hal_conformance._draw import Draw
 from hal_conformance._jobs import Build, Call, Tensors
 from hal_conformance._picker import Picker
@@ -26,7 +35,8 @@ class MoESuite(ExpertsSuite):
     awkward = table(
         _SIZES,
         *[(4, 2, 2, 1, 32, 16, 24), (6, 3, 3, 2, 72, 40, 16), (12, 1, 4, 2, 257, 17, 33), (128, 8, 4, 3, 32, 16, 16)],
-        *[(16, 6, 4, 2, 48, 136, 72), (6, 6, 2, 2, 33, 65, 130), (264, 8, 8, 4, 24, 8, 8), (8, 2, 4, 2, 128, 128, 256)],
+        *[(16, 6, 4, 2, 48, 136, 72), (6, 6, 2, 2, 33, 65, 130), (264, 8, 8, 4, 24, 8, 8)],
+        *[(8, 2, 4, 2, 128, 128, 256)],
     )
     lopsided = table(
         _SIZES,

@@ -1,5 +1,7 @@
 """Attention's front end: RoPE and the KV store."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import Any
 
@@ -7,7 +9,13 @@ import torch
 from torch import Tensor
 
 import hal
-from hal_conformance._checks.registry import Calls, Check, Variants, check, if_thorough
+from hal_conformance._checks.registry import (
+    Calls,
+    Check,
+    Variants,
+    check,
+    if_thorough,
+)
 from hal_conformance._checks.sizes import THIN
 from hal_conformance._draw import Draw
 from hal_conformance._jobs import Call

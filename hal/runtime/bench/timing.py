@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from statistics import median
 from time import perf_counter
+from typing import Any
 
 import torch
 
@@ -16,7 +17,7 @@ _MOST_ROUNDS, _FEWEST_ROUNDS = 60, 3
 
 
 def measure(case: Case, backend: Backend, floors: Floors, options: Options) -> Result:
-    contenders = {_OURS: case.op, **(case.baselines if options.baselines else {})}
+    contenders: dict[str, Callable[..., Any]] = {_OURS: case.op, **(case.baselines if options.baselines else {})}
     arguments = case.draw().arguments
     outputs = {name: case.comparable(call(*arguments)) for name, call in contenders.items()}  # also the warm-up
     disagree = [name for name, output in outputs.items() if not agree(outputs[_OURS], output)]
