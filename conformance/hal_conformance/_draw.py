@@ -117,7 +117,10 @@ class Draw(Random):
         self.weights = sample_weights(spec, seed=self.rng.getrandbits(32))
         for name, weight in spec.tensors().items():
             if isinstance(weight, MatrixPart) and weight.role == "scale" and weight.dtype is None:
-                self.weights[name] = self.weights[name].bfloat16().float()  # some SDKs take scales only in bfloat16
+                if weight.kind == "matrix":  # a kernel gets it in whatever dtype the checkpoint has
+                    self.weights[name] = self.weights[name].to(self.rng.choice(self.dtypes))
+                elif weight.format.code == "int8":  # some SDKs take these only in bfloat16
+                    self.weights[name] = self.weights[name].bfloat16().float()
         self.suite.adjust_weights(self)
         self.build = Build(spec, kernel, self.weights)
 

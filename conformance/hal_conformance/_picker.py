@@ -29,7 +29,7 @@ class Picker:
         if name == "dtype":
             usual = "bfloat16"
         wished = [self.wishes[name]] if name in self.wishes else []
-        for value in (*wished, usual or space.spec_type.options[name].plain, *space.options[name]):
+        for value in (*wished, usual or space.spec_type.options[name].plain, *space.claimed[name]):
             if space.admits(name, value):
                 return value
         raise NoFit

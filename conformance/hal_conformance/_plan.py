@@ -42,7 +42,7 @@ def make_plan(
         checks = [name for name in (*checks_of(claims.op), CLAIMS_CHECK) if _may_match(claims, name, known, patterns)]
         if not checks:
             continue
-        scope = Scope(capabilities, claims, effort if claims.native else _one_less(effort), world_size)
+        scope = Scope(capabilities, claims, effort if claims.native else _one_less(effort), world_size, full)
         cases = _cases(scope, checks, full)
         is_untested = not cases and not scope.each_value
         if is_untested and _needs_ranks(scope):
@@ -73,7 +73,9 @@ def _cases(scope: Scope, checks: Collection[str], full: bool) -> list[Case]:
     for check in checks_of(scope.claims.op).values():
         if check.name in checks and (full or not check.full):
             scope.turn = check.turn
-            for index, (variant, spec, extra) in enumerate(check.source(scope)):
+            variants = list(check.source(scope))
+            variants += scope.suite.more_variants(scope, check.name, [(spec, extra) for _, spec, extra in variants])
+            for index, (variant, spec, extra) in enumerate(variants):
                 claims, ranks = _with_parts(scope, spec), scope.world_size if "grid" in extra else 1
                 cases.append(Case(check.name, variant, claims, target, scope.effort, spec, index, extra, ranks))
     return cases

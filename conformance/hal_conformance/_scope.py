@@ -20,9 +20,11 @@ _GRAPH_LEVELS = ("none", "decode", "any")
 
 
 class Scope:
-    def __init__(self, capabilities: hal.Capabilities, claims: Claims, effort: Effort, world_size: int = 1) -> None:
+    def __init__(
+        self, capabilities: hal.Capabilities, claims: Claims, effort: Effort, world_size: int = 1, full: bool = False
+    ) -> None:
         self.capabilities, self.claims, self.effort, self.world_size = capabilities, claims, effort, world_size
-        self.is_light, self.is_thorough = effort is LIGHT, effort is THOROUGH
+        self.is_light, self.is_thorough, self.is_full = effort is LIGHT, effort is THOROUGH, full
         self.space = Space(claims, capabilities.target)
         self.suite, self._spaces = self.space.suite, [self.space]
         if claims.composed and (parts := self._native_parts()):  # it is worth testing where its parts are native
@@ -110,7 +112,7 @@ class Scope:
             native = [k for k in self.capabilities.kernels if k.op == op and k.native and not k.composed]
             if native:
                 space = Space(native[0], self.capabilities.target)
-                traits = [*space.spec_type.sizes, *space.options]
+                traits = [*space.spec_type.sizes, *space.claimed]
                 parts.append({name: space.limit(name) for name in traits if name not in outer})
         return parts
 

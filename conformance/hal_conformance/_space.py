@@ -24,7 +24,9 @@ class Space:
         self.claims, self.target, self._parts = claims, target, parts
         self.suite, self.spec_type = suite_of(claims.op), definitions()[claims.op].spec_type
         chosen = [name for name in self.spec_type.options if name not in self.suite.single_rank]
-        self.options = {name: self._option_values(name) for name in chosen}
+        self.claimed = {name: self._option_values(name) for name in chosen}
+        self.options = {name: self._mixed_values(name) for name in chosen if not self._is_wholly_apart(name)}
+        """The claimed values that checks mix freely."""
 
     def limit(self, trait: str) -> Limit:
         option = self.spec_type.options.get(trait)
@@ -79,6 +81,13 @@ class Space:
 
     def _limits(self, trait: str) -> list[Limit]:
         return [self.limit(trait), *(part[trait] for part in self._parts if trait in part)]
+
+    def _is_wholly_apart(self, name: str) -> bool:
+        return name in self.suite.apart and self.spec_type.options[name].revision > 1
+
+    def _mixed_values(self, name: str) -> list[Any]:
+        option, values = self.spec_type.options[name], self.claimed[name]
+        return [value for value in values if name not in self.suite.apart or option.revision_of(value) == 1] or values
 
     def _option_values(self, name: str) -> list[Any]:
         option, limit = self.spec_type.options[name], self.limit(name)

@@ -11,10 +11,11 @@ import hal
 from hal_conformance._oracle.compare import Comparer
 
 if TYPE_CHECKING:
-    from hal_conformance._checks.registry import Check
+    from hal_conformance._checks.registry import Check, Variants
     from hal_conformance._draw import Draw
     from hal_conformance._jobs import Build, Call, Sequences, Tensors
     from hal_conformance._picker import Picker
+    from hal_conformance._scope import Scope
     from hal_conformance._worker.memory import Guarded
 
 GROUP = "hal.conformance"
@@ -44,10 +45,16 @@ class Suite(Comparer):
     """The ops whose native limits a composed kernel's cases keep to, each with the traits that are not the part's."""
     single_rank: ClassVar[Mapping[str, Any]] = {}
     """The traits that `build` sets from process groups, as they are with none."""
+    apart: ClassVar[tuple[str, ...]] = ()
+    """Options whose values after revision 1 have cases of their own, and stay out of the other options' product."""
 
     def make_spec(self, pick: Picker) -> Any:
         """A spec that the kernel claims, as near to the wishes as it can be."""
         raise NotImplementedError
+
+    def more_variants(self, scope: Scope, check: str, specs: Sequence[tuple[Any, dict[str, Any]]]) -> Variants:
+        """A check's cases for the values that are kept apart, given the spec and extras of each of its usual ones."""
+        return iter(())
 
     def room_for(self, trait: str, value: Any) -> dict[str, Any]:
         """The other traits that make this value reachable."""

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from hal.formats.activations import ROUNDINGS
 from hal.formats.registry import FORMATS
 from hal.ops.registry import sample_of
 
@@ -18,6 +19,7 @@ TOLERANCES = {
     "w8a8": Tolerance(
         FORMATS["w8a8"].rounding_unit, "Unit in any dtype: activations near a tie may land one int8 step apart."
     ),
+    "fp8 activations": Tolerance(ROUNDINGS["fp8"].unit, "The same for e4m3. The sensitivity covers its wider steps."),
     "short chain": Tolerance(3.0, "Units per size of the result, for the linear, the norm, attention and QKV."),
     "long chain": Tolerance(4.0, "The same for experts, MoE and the delta net, which have about ten stages to round."),
     "sensitivity": Tolerance(3.0, "Units per sensitivity: how far the reference moves when its inputs jitter."),

@@ -33,11 +33,32 @@ def test_other_roundings_and_orders_pass_thoroughly(run_specimen, style, seed):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("style", STYLES)
+def test_other_roundings_and_orders_pass_in_the_later_formats(run_specimen, style):
+    cases = ["formats", "extreme-codes", "extreme-scales", "activation-runs"]
+    assert run_specimen([f"sample/{check}" for check in cases], {"style": style, "formats": True}, effort="light")
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("style", STYLES)
+def test_other_roundings_and_orders_pass_thoroughly_in_the_later_formats(run_specimen, style, seed):
+    cases = ["formats", "extreme-codes", "extreme-scales", "activation-runs", "*/in=*"]
+    assert run_specimen([f"sample/{check}" for check in cases], {"style": style, "formats": True}, seed=seed)
+
+
+@pytest.mark.slow
 def test_four_ranks_agree_with_one_process():
     report = hal_conformance.run("cpu", cases="parallel", world_size=4, effort="standard")
     assert report
     grids = {(result.spec.get("tp_size", 1), result.spec.get("ep_size", 1)) for result in report.results}
     assert grids == {(4, 1), (2, 2), (1, 4)}
+
+
+@pytest.mark.slow
+def test_two_ranks_share_blocked_formats():
+    report = hal_conformance.run("cpu", cases=["composed/parallel/*fp8", "composed/parallel/*4-bit"], world_size=2)
+    assert report and len(report.results) == 4
 
 
 @pytest.mark.extended

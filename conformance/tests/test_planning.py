@@ -11,13 +11,15 @@ from hypothesis import strategies as st
 
 import hal
 from hal.core.limits import NEWEST
+from hal.formats.quant import variants
 from hal.ops.registry import definitions
 from hal.vendor import Claims, Limit, Target, all_options, one_of
-from hal_conformance._cases import LIGHT, STANDARD, matches
+from hal_conformance._cases import LIGHT, STANDARD, THOROUGH, matches
 from hal_conformance._checks import all_checks
 from hal_conformance._plan import make_plan
 from hal_conformance._tolerances import TOLERANCES
 from hal_conformance.ops._choices import allowed_choices, scores_of
+from hal_conformance.ops._quant import APART
 
 SPEC_TYPES = {name: definition.spec_type for name, definition in definitions().items()}
 
@@ -35,6 +37,32 @@ def test_even_a_light_plan_has_every_claimed_option_value(op):
     seen = {pair for case in cases for pair in case.spec.traits().items()}
     claimed = {(name, value) for name, option in options.items() for value in option.choices or ()}
     assert claimed - seen <= {("expert_parallel", True)}
+
+
+@pytest.mark.parametrize(
+    "op", ["linear", *(pytest.param(op, marks=pytest.mark.extended) for op in ("experts", "moe", "qkv"))]
+)
+def test_a_thorough_plan_has_every_format_and_keeps_the_cases_of_a_kernel_without_them(op):
+    released = all_options(SPEC_TYPES[op])
+    later = {name: limit for name, limit in all_options(SPEC_TYPES[op], revision=2).items() if name in APART}
+    before, after = (plan_for(op, limits, THOROUGH, graph="any")[1] for limits in (released, released | later))
+    assert {(case.id, case.spec) for case in before} < {(case.id, case.spec) for case in after}
+    assert len({case.id for case in after}) == len(after)
+    found = {getattr(case.spec, "experts", case.spec).quant for case in after}
+    assert set(variants()) <= found
+
+
+def test_a_kernel_for_one_later_format_alone_gets_every_check():
+    limits = {
+        "dtype": one_of("bfloat16"),
+        "quant": one_of("int4"),
+        "group_size": one_of(64),
+        "activations": one_of("int8"),
+    }
+    kernel, cases = plan_for("experts", limits, graph="any")
+    assert {"values", "dead-ids", "graph-replay", "formats", "activation-runs"} <= {case.check for case in cases}
+    assert len({case.id for case in cases}) == len(cases)
+    assert all(case.spec.tensors() and not kernel.objections(case.spec) for case in cases)
 
 
 def test_cases_stay_within_the_claims_and_reach_their_edges():

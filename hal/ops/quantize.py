@@ -11,7 +11,7 @@ from torch import Tensor
 from hal.core.checks import FLOATS, INTEGERS, check
 from hal.core.errors import InvalidInput
 from hal.core.spec import Spec
-from hal.core.types import FLOAT_DTYPES
+from hal.core.types import FLOAT_DTYPES, dtype_name
 from hal.formats.format import FLOAT, Encoding, MatrixPart, tensor_name
 from hal.formats.matrix import PIECE_ELEMENTS
 from hal.formats.registry import FORMATS
@@ -158,6 +158,10 @@ def _encode(
                 tensors[role] = encoded.new_empty(grids[role].shape(weight.shape))
             rows = grids[role].rows
             (tensors[role].narrow(0, start // rows, len(encoded)) if rows else tensors[role]).copy_(encoded)
+    if not tensors["scale"].isfinite().all():
+        raise InvalidInput(
+            f"{part.matrix} holds {encoding.largest:g}, too large for scales in {dtype_name(encoding.dtype)}"
+        )
     return {tensor_name(part.matrix, role): tensor for role, tensor in tensors.items()}
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import hal
 from hal.formats.format import Grid, WeightFormat
@@ -11,7 +12,7 @@ from hal.formats.quant import QUANT_OPTIONS
 from hal.formats.registry import FORMATS
 from hal.ops.experts.portable import PortableExperts
 from hal.ops.linear.portable import PortableLinear
-from hal.testing import sample_weights
+from hal.testing import compare_samples, run_sample, sample_weights
 from hal.vendor import Matrix, Plugin, Target, all_options, one_of
 
 
@@ -145,3 +146,31 @@ def test_a_released_kernel_declines_a_later_format():
     claims = PortableLinear.declare("old", all_options(hal.LinearSpec)).claims
     spec = hal.LinearSpec(8, 4, "float32", quant="nibbles")
     assert claims.objections(spec) == ["quant is nibbles; supported: None, w8a8, w8a16"]
+
+
+class LargestFloats(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **kwargs or {})
+        if isinstance(out, torch.Tensor) and out.is_floating_point() and not func.is_view:
+            self.elements = max(self.elements, out.numel())
+        return out
+
+
+@pytest.mark.parametrize("name", ["fp8", "mxfp4", "int4+zero"])
+@pytest.mark.parametrize("capture", [False, True])
+def test_neither_quantising_nor_the_portable_tier_widens_more_than_a_piece(name, capture, monkeypatch):
+    piece, reference = 128 * 256, hal.get_backend("reference")
+    for limit in ("formats.matrix.PIECE_ELEMENTS", "ops.quantize._CPU_PIECE_ELEMENTS"):
+        monkeypatch.setattr(f"hal.{limit}", piece)
+    plain = hal.ExpertsSpec(4, 1, 256, 256, "bfloat16")
+    spec, floats = plain.replace(quant=name), sample_weights(plain)
+    monkeypatch.setattr("hal.ops.experts.portable.CHUNK_ELEMENTS", piece)
+    with LargestFloats() as largest:
+        tensors = hal.quantize(spec, floats)
+        op = reference.with_kernel("portable").build(spec.replace(capture=capture), **tensors)
+        found = run_sample(op, 6)
+    assert largest.elements == piece
+    assert op.weights()["w13"] is tensors["w13"]
+    assert compare_samples(spec, found, run_sample(reference.build(spec, **tensors), 6)) is None

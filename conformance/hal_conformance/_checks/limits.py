@@ -78,7 +78,7 @@ def _outside(scope: Scope) -> Variants:
         return
     target = space.target.model_copy(update={"dtypes": ("float32", "bfloat16", "float16")})
     anything = Space(Claims(op=spec.op, name="any", limits=all_options(space.spec_type, revision=NEWEST)), target)
-    beyond = [(name, value) for name, values in anything.options.items() for value in values]
+    beyond = [(name, value) for name, values in anything.claimed.items() for value in values]
     for trait in space.spec_type.sizes:
         limit = space.limit(trait)
         bounds = [bound for bound in (limit.minimum, limit.maximum, limit.multiple_of, *(limit.one_of or ())) if bound]
@@ -86,7 +86,7 @@ def _outside(scope: Scope) -> Variants:
     outside = [
         (f"{trait}={value}", anything.solve({**spec.traits(), **scope.suite.room_for(trait, value)}, {trait: value}))
         for trait, value in beyond
-        if not space.admits(trait, value) and (value or trait in space.options)
+        if not space.admits(trait, value) and (value or trait in space.claimed)
     ]
     yield "", spec, {"outside": [pair for pair in outside if pair[1] is not None], "graph": scope.graph_level(spec)}
 

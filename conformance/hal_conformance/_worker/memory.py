@@ -82,7 +82,7 @@ def place(
     """`value` on the device, laid out as `view`. `turn` tells a call's tensors apart."""
     strides, offset = _layout(value.shape, _MIXED[turn % len(_MIXED)] if view == "mixed" else view, turn)
     guarded = Guarded(name, value.dtype, device, offset + span_of(value.shape, strides), filler)
-    rows = slice(1) if view == "broadcast" else slice(None)
+    rows = slice(1) if view == "broadcast" else ...
     guarded.view(value.shape, strides, offset)[rows].copy_(value[rows])
     guarded.remember()
     return guarded

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
-import hal
 from hal.formats.format import tensor_name
 from hal.formats.int8 import Int8
-from hal.formats.registry import FORMATS
 from hal_conformance._checks.large import PAST_INT32
 from hal_conformance._checks.registry import (
     Calls,
@@ -24,9 +23,9 @@ from hal_conformance._checks.registry import (
 )
 from hal_conformance._draw import Draw
 from hal_conformance._jobs import Call
-from hal_conformance._picker import Picker
 from hal_conformance._scope import Scope
 from hal_conformance._suite import Suite
+from hal_conformance.ops._quant import APART, in_other_formats, rescale, room_for_format
 
 MATMULS: list[Check] = []
 WIDE: list[Check] = []  # for the ops that can be given very many, very wide rows
@@ -42,16 +41,16 @@ class MatmulSuite(Suite):
     """Those in the spec's format. The first multiplies x."""
     down_matrices: ClassVar[tuple[str, ...]] = ()
     """Those of them that multiply something else."""
+    apart = APART
+
+    def more_variants(self, scope: Scope, check: str, specs: Sequence[tuple[Any, dict[str, Any]]]) -> Variants:
+        return in_other_formats(scope, check, specs)
+
+    def room_for(self, trait: str, value: Any) -> dict[str, Any]:
+        return room_for_format(trait, value) or super().room_for(trait, value)
 
     def row_sizes(self, draw: Draw) -> list[float]:
         return extreme_sizes(draw)
-
-
-def pick_quant(pick: Picker, prefix: str = "") -> hal.QuantSpec | None:
-    scheme = pick.option(f"{prefix}quant")
-    if scheme is None:
-        return None
-    return hal.QuantSpec(scheme=scheme, smooth="smooth" in FORMATS[scheme].grids and pick.option(f"{prefix}smooth"))
 
 
 def extreme_sizes(draw: Draw) -> list[float]:
@@ -75,7 +74,7 @@ def _suite(draw: Draw) -> MatmulSuite:
     return draw.suite
 
 
-def _matrices(draw: Draw) -> list[str]:
+def matrices_of(draw: Draw) -> list[str]:
     return [name for name in _suite(draw).matrices if name in draw.weights]
 
 
@@ -92,7 +91,7 @@ def magnitudes(draw: Draw) -> Calls:
 def accumulation(draw: Draw) -> Calls:
     """The first and last terms of each dot product are huge and cancel, which wipes out a 16-bit running sum."""
     huge = HUGE[draw.dtype]
-    for name in _matrices(draw):
+    for name in matrices_of(draw):
         if name not in _suite(draw).down_matrices:
             draw.weights[name][..., 0], draw.weights[name][..., -1] = huge, -huge
     for call in matmul_calls(draw, 17, f"terms of +{2 * huge} and -{2 * huge} around small ones"):
@@ -103,7 +102,7 @@ def accumulation(draw: Draw) -> Calls:
 @check(MATMULS, each("dtype", needs=_W8A8 | {"smooth": False}, has_shared=True, shared_quant="w8a8", **_LONG))
 def int8_full_scale(draw: Draw) -> Calls:
     """Weights of -128 and 127 meet activations of +-127, where 16-bit pair sums saturate."""
-    for name in _matrices(draw):
+    for name in matrices_of(draw):
         if isinstance(draw.spec.tensors()[name].format, Int8):
             matrix = draw.weights[name]
             matrix[..., ::2, :], matrix[..., 1::2, :] = -128, 127
@@ -116,7 +115,7 @@ def int8_full_scale(draw: Draw) -> Calls:
 @check(MATMULS, each("dtype", needs=_W8A8 | {"smooth": False}))
 def int8_rounding(draw: Draw) -> Calls:
     """Activations lie just beside a whole int8 step, so truncating them costs an eighth."""
-    draw.weights[_matrices(draw)[0]][..., 0] = 0
+    draw.weights[matrices_of(draw)[0]][..., 0] = 0
     for call in matmul_calls(draw, 6, "activations of 7.97 and 8.06 steps"):
         x = call.inputs["x"]
         x.copy_(x.sign() * torch.where(draw.uniform(*x.shape) < 0.7, 7.97, 8.06) / 8)
@@ -128,7 +127,7 @@ def int8_rounding(draw: Draw) -> Calls:
 @check(MATMULS, each("dtype", "smooth", needs=_W8A8, has_shared=True, shared_quant="w8a8"))
 def int8_zeros(draw: Draw) -> Calls:
     """An all-zero row, inner activation or weight channel gives zeros, and no 0/0."""
-    name = _matrices(draw)[0]
+    name = matrices_of(draw)[0]
     draw.weights[name][0] = 0
     draw.weights[tensor_name(name, "scale")][..., 0] = 0
     for call in matmul_calls(draw, 6, "zero rows"):
@@ -141,7 +140,7 @@ def int8_zeros(draw: Draw) -> Calls:
 @check(MATMULS, unless_light(each(needs=_W8A8 | {"smooth": True}, has_expert_map=True)))
 def int8_smoothing(draw: Draw) -> Calls:
     """Smoothing tames an outlier channel before quantising, and each vector may be absent."""
-    names = [tensor_name(name, "smooth") for name in _matrices(draw) if not name.startswith("shared")]
+    names = [tensor_name(name, "smooth") for name in matrices_of(draw) if not name.startswith("shared")]
     draw.weights[names[0]][..., 0] /= 256
     for call in matmul_calls(draw, 6, "an outlier channel"):
         call.inputs["x"][:, 0] *= 256
@@ -171,7 +170,7 @@ def many_rows(draw: Draw) -> Calls:
 
 @check(SCALED, if_thorough(each("quant", needs={"dtype": "bfloat16"}, has_bias=False)))
 def small_weights(draw: Draw) -> Calls:
-    """Weights, or their int8 scales, that bfloat16 holds and float16 does not."""
-    name = _matrices(draw)[-1]
-    draw.weights.get(tensor_name(name, "scale"), draw.weights[name]).mul_(2.0**-20)
+    """Weights, or their scales, that bfloat16 holds and float16 does not."""
+    name = matrices_of(draw)[-1]
+    rescale(draw, name, -20)
     yield from draw.calls(5, f"{name} of about 1e-7")

@@ -27,6 +27,17 @@ _LAYERS: dict[str, dict[str, Any]] = {
     "int8": {**_SHARED, "quant": "w8a8", "smooth": True, "shared_quant": "w8a16"},
     "graph": {**_SHARED, "capture": True, "max_tokens": 16, "scale": 2.5, "has_bias": True},
     "plain": {},
+    # Each rank's share is one block.
+    "fp8": {**_SHARED, "quant": "fp8", "shared_quant": "fp8_row", "intermediate_size": 128},
+    "4-bit": {
+        **_SHARED,
+        "quant": "int4",
+        "group_size": 32,
+        "zero_point": True,
+        "intermediate_size": 32,
+        "shared_quant": "nvfp4",
+        "shared_size": 16,
+    },
 }
 
 
@@ -70,7 +81,10 @@ def _layers(scope: Scope) -> Variants:
         grid = (tp, ranks // tp)
         for name, options in list(_LAYERS.items())[: 2 if scope.is_light else None]:
             shape = {"num_experts": 2 * grid[1] + 1, "top_k": 2, "hidden_size": 32, "intermediate_size": 16}
-            if (spec := whole.solve({**shape, **options})) is None or spec.experts.num_experts < grid[1]:
+            needs = {"quant": options["quant"]} if name in ("fp8", "4-bit") else {}
+            if (spec := whole.solve({**shape, **options}, needs)) is None or spec.experts.num_experts < grid[1]:
+                continue
+            if not _has_whole_blocks(spec):
                 continue
             spec = spec.replace(
                 experts=spec.experts.replace(intermediate_size=spec.experts.intermediate_size * tp),
@@ -80,6 +94,11 @@ def _layers(scope: Scope) -> Variants:
             shards = [_spec_of_rank(spec, grid, rank) for rank in range(ranks)]
             if all(map(scope.space.contains, shards)):
                 yield f"tp={tp},ep={grid[1]},{name}", spec, {"grid": grid, "shard": shards[0]}
+
+
+def _has_whole_blocks(spec: Any) -> bool:
+    downs = [part for name, part in spec.tensors().items() if name in ("w2", "shared_w2")]
+    return all(part.matrix_shape[-1] % part.format.block("columns") == 0 for part in downs)
 
 
 @check(PARALLEL, _layers)

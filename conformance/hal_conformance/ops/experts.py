@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 import hal
-from hal.formats.format import tensor_name
 from hal_conformance._checks import sizes
 from hal_conformance._checks.large import PAST_INT32
 from hal_conformance._checks.registry import (
@@ -29,7 +28,9 @@ from hal_conformance._picker import Picker, first
 from hal_conformance._scope import Scope
 from hal_conformance._suite import named, table
 from hal_conformance._tolerances import tolerance
-from hal_conformance.ops._matmuls import HUGE, MATMULS, SCALED, WIDE, MatmulSuite, matmul_calls, pick_quant
+from hal_conformance.ops._formats import FORMATTED
+from hal_conformance.ops._matmuls import HUGE, MATMULS, SCALED, WIDE, MatmulSuite, matmul_calls
+from hal_conformance.ops._quant import pick_columns, pick_quant, rescale
 
 EXPERTS: list[Check] = []
 _OWN: list[Check] = []
@@ -42,7 +43,7 @@ _FEW_UNITS = 8
 
 
 class ExpertsSuite(MatmulSuite):
-    checks: ClassVar[Any] = (MATMULS, WIDE, SCALED, EXPERTS, _OWN)
+    checks: ClassVar[Any] = (MATMULS, WIDE, SCALED, FORMATTED, EXPERTS, _OWN)
     awkward = table(
         _SIZES,
         *[(4, 2, 32, 16), (5, 3, 72, 40), (3, 1, 257, 17), (16, 8, 48, 136), (5, 5, 33, 65), (130, 4, 16, 16)],
@@ -77,7 +78,7 @@ class ExpertsSuite(MatmulSuite):
                 return {"num_experts": value + 4}
             case "num_local_experts":
                 return {"num_experts": value, "has_expert_map": True}
-        return {}
+        return super().room_for(trait, value)
 
     def skew(self, call: Call) -> None:
         """As unevenly routed as it can be, with a dead id."""
@@ -100,7 +101,8 @@ class ExpertsSuite(MatmulSuite):
 SUITE = ExpertsSuite()
 
 
-def pick_experts(pick: Picker, experts: int, top_k: int) -> hal.ExpertsSpec:
+def pick_experts(pick: Picker, experts: int, top_k: int, shared_quant: hal.QuantSpec | None = None) -> hal.ExpertsSpec:
+    quant = pick_quant(pick)
     kind, local = pick.option("activation"), None
     gated = pick.option("gated") or kind == "gpt_oss"
     if pick.option("has_expert_map"):
@@ -113,11 +115,11 @@ def pick_experts(pick: Picker, experts: int, top_k: int) -> hal.ExpertsSpec:
     return hal.ExpertsSpec(
         num_experts=experts,
         top_k=top_k,
-        hidden_size=pick.size("hidden_size", 32),
-        intermediate_size=pick.size("intermediate_size", 16),
+        hidden_size=pick_columns(pick, "hidden_size", 32, quant, shared_quant),
+        intermediate_size=pick_columns(pick, "intermediate_size", 16, quant),
         activation=activation,
         gated=gated,
-        quant=pick_quant(pick),
+        quant=quant,
         num_local_experts=local,
         **pick.options("dtype", "weight_input", "has_bias"),
     )
@@ -198,7 +200,7 @@ def activation(draw: Draw) -> Calls:
         draw.weights["b13"].zero_()
     if draw.dtype is torch.float16 and "shared_w13" in draw.weights:
         # With inputs of 100, its random weights would give an activation that a float16 stage cannot hold.
-        draw.weights.get(tensor_name("shared_w13", "scale"), draw.weights["shared_w13"]).div_(16)
+        rescale(draw, "shared_w13", -4)
     tail = 1 if draw.dtype is torch.float32 else 0
     rows = [(-3.5, tail, 4), (-2.5, tail, -3), (-1, 0, 0.5), (0.5, 0, -8), (2, 0, 8), (-100, 1, 2), (100, -12, 0.125)]
     if w13.shape[2] < 3 or inner < 2:

@@ -20,8 +20,10 @@ from hal_conformance._jobs import Build, Call, Tensors
 from hal_conformance._picker import Picker
 from hal_conformance._suite import table
 from hal_conformance.ops._choices import clear_rows
-from hal_conformance.ops._matmuls import MATMULS, WIDE, pick_quant
+from hal_conformance.ops._formats import FORMATTED
+from hal_conformance.ops._matmuls import MATMULS, WIDE
 from hal_conformance.ops._parallel import PARALLEL, shard
+from hal_conformance.ops._quant import pick_columns, pick_quant
 from hal_conformance.ops.experts import EXPERTS, ExpertsSuite, pick_experts
 from hal_conformance.ops.router import CHOOSES, ROUTING, SMALL, RouterSuite
 
@@ -31,7 +33,7 @@ _ROUTER = RouterSuite()
 
 
 class MoESuite(ExpertsSuite):
-    checks = (MATMULS, WIDE, EXPERTS, ROUTING, PARALLEL, _OWN)
+    checks = (MATMULS, WIDE, FORMATTED, EXPERTS, ROUTING, PARALLEL, _OWN)
     awkward = table(
         _SIZES,
         *[(4, 2, 2, 1, 32, 16, 24), (6, 3, 3, 2, 72, 40, 16), (12, 1, 4, 2, 257, 17, 33), (128, 8, 4, 3, 32, 16, 16)],
@@ -54,13 +56,14 @@ class MoESuite(ExpertsSuite):
     def make_spec(self, pick: Picker) -> hal.MoESpec:
         router, shared = _ROUTER.make_spec(pick), None
         if pick.option("has_shared"):
+            quant = pick_quant(pick, "shared_")
             shared = hal.SharedExpertSpec(
-                intermediate_size=pick.size("shared_size", 24),
+                intermediate_size=pick_columns(pick, "shared_size", 24, quant),
                 has_gate=pick.option("has_shared_gate"),
-                quant=pick_quant(pick, "shared_"),
+                quant=quant,
             )
         options = pick.options("has_logit_bias", "router_dtype")
-        experts = pick_experts(pick, router.num_experts, router.top_k)
+        experts = pick_experts(pick, router.num_experts, router.top_k, shared.quant if shared else None)
         return hal.MoESpec(router=router, experts=experts, shared=shared, **options)
 
     def room_for(self, trait: str, value: Any) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import hal
+from hal.formats.quant import QUANT_OPTIONS
 from hal_conformance._checks.registry import (
     Calls,
     Check,
@@ -25,14 +26,16 @@ from hal_conformance._scope import Scope
 from hal_conformance._suite import table
 from hal_conformance._tolerances import tolerance
 from hal_conformance.ops._cache import CACHED, HEADS, SMALL, CacheSuite, pick_attention
-from hal_conformance.ops._matmuls import MATMULS, MatmulSuite, pick_quant
+from hal_conformance.ops._formats import FORMATTED
+from hal_conformance.ops._matmuls import MATMULS, MatmulSuite
+from hal_conformance.ops._quant import pick_columns, pick_quant, room_for_format
 
 _OWN: list[Check] = []
 _SIZES = f"{HEADS} hidden_size"
 
 
 class QKVSuite(CacheSuite, MatmulSuite):
-    checks = (CACHED, MATMULS, _OWN)
+    checks = (CACHED, MATMULS, FORMATTED, _OWN)
     awkward = table(
         _SIZES,
         *[(2, 3, 32, 16, 48), (1, 2, 40, 8, 72), (3, 1, 96, 32, 33), (1, 4, 128, 16, 257), (2, 2, 64, 128, 128)],
@@ -52,24 +55,27 @@ class QKVSuite(CacheSuite, MatmulSuite):
         "low_freq_factor": (1.0, 3.0),
         "high_freq_factor": (4.0, 16.0),
     }
-    parts = {"qkv": ("projected", "output_gate", "has_bias", "quant", "smooth", "hidden_size")}
+    parts = {"qkv": ("projected", "output_gate", "has_bias", *QUANT_OPTIONS, "hidden_size")}
 
     def make_spec(self, pick: Picker) -> hal.QKVSpec:
         head_dim, rope = _rope(pick)
         projected, kind = pick.option("projected"), pick.option("qk_norm")
         eps = pick.free("eps", 1e-6, 1e-5, 1e-2)
+        quant = None if projected else pick_quant(pick)
         return hal.QKVSpec(
             attention=pick_attention(pick, head_dim),
-            hidden_size=pick.size("hidden_size", 48),
+            hidden_size=pick_columns(pick, "hidden_size", 48, quant),
             rope=rope,
             qk_norm=kind and hal.QKNormSpec(kind=kind, eps=eps, offset=pick.option("qk_norm_offset")),
             has_bias=not projected and pick.option("has_bias"),
-            quant=None if projected else pick_quant(pick),
+            quant=quant,
             projected=projected,
             output_gate=pick.option("output_gate"),
         )
 
     def room_for(self, trait: str, value: Any) -> dict[str, Any]:
+        if trait in self.apart:
+            return room_for_format(trait, value)
         if not isinstance(value, int):  # such as sections
             return {"mrope": "blocks", "rope": "half"}
         if trait == "rotary_dim":

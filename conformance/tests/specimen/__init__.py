@@ -1,5 +1,6 @@
 """A backend that is right unless told otherwise: `emulate={"fault": NAME}` plants one fault, and
-`emulate={"style": NAME}` makes it round or order differently, as other correct kernels do.
+`emulate={"style": NAME}` makes it round or order differently, as other correct kernels do. With
+`"formats": True` it also takes the weight formats of revision 2.
 
 Each fault is the line or two under `bug("NAME")`. faults.py lists them.
 """
@@ -8,6 +9,8 @@ import torch
 
 from hal.vendor import Limit, Plugin, Target, all_options, one_of
 from specimen import attention, dense, moe, planted
+
+FORMAT_TRAITS = ("quant", "group_size", "zero_point", "activations")
 
 
 class SpecimenPlugin(Plugin):
@@ -28,6 +31,9 @@ class SpecimenPlugin(Plugin):
         offers = []
         for kernel in [*kernels, attention.Attention, attention.QKV, attention.DeltaNet]:
             limits, claims = all_options(kernel.spec_type), {"graph": "any", "proven": True}
+            if planted.settings.get("formats") and kernel is not attention.QKV:
+                later = all_options(kernel.spec_type, revision=2)
+                limits |= {name: later[name] for name in later if name.removeprefix("shared_") in FORMAT_TRAITS}
             if kernel is attention.QKV:
                 limits |= {"projected": one_of(True), "output_gate": one_of(False)}
             if kernel is moe.MoE:

@@ -188,7 +188,39 @@ table-ends-at-2-to-the-19         qkv/sample/far-positions         positions up 
 weights-through-float16           linear/sample/small-weights      about 1e-7
 """)
 
-FAULTS = REPORTED + OTHERS
+# For these, the specimen takes the later weight formats too.
+IN_FORMATS = _table("""
+high-nibble-first                 linear/sample/formats/mxfp4      elements are wrong
+nibbles-half-a-block-apart        linear/sample/formats/mxfp4      elements are wrong
+int4-as-twos-complement           linear/sample/formats/int4+g128  elements are wrong
+zero-point-ignored                linear/sample/formats/*zero      elements are wrong
+zero-point-off-by-one             linear/sample/formats/*zero      elements are wrong
+zero-point-in-4-bits              linear/sample/extreme-codes      full scale
+int4-scale-made-positive          linear/sample/formats/int4*      elements are wrong
+int4-scale-read-as-op-dtype       linear/sample/formats/int4*      out[
+group-size-fixed                  linear/sample/formats/int4+g64*  elements are wrong
+block-inferred-from-shapes        linear/sample/formats/fp8        elements are wrong
+short-last-block-dropped          linear/sample/formats            elements are wrong
+up-starts-a-new-block             experts/sample/formats/fp8       elements are wrong
+gate-global-used-for-up           experts/sample/formats/nvfp4     elements are wrong
+global-scale-divides              linear/sample/formats/nvfp4      elements are wrong
+tensor-scale-of-first-expert      experts/sample/formats/fp8_tensor  elements are wrong
+byte-scales-assumed-contiguous    linear/sample/formats            weights)
+e4m3-read-as-fnuz                 linear/sample/formats/fp8        about 0.5
+e4m3-subnormals-flushed           linear/sample/extreme-codes      subnormal codes
+e2m1-subnormal-flushed            linear/sample/extreme-codes      subnormal codes
+subnormal-scales-flushed          linear/sample/extreme-codes      subnormal codes
+e4m3-top-exponent-lost            linear/sample/extreme-codes      full scale
+4-bit-sums-in-16-bits             linear/sample/extreme-codes      full scale
+e8m0-zero-is-nan                  linear/sample/extreme-scales     NaN comes from
+scales-through-float16            linear/sample/extreme-scales     scales times 2^
+activations-left-in-float         linear/sample/activation-runs    elements are wrong
+activation-scale-for-whole-row    linear/sample/activation-runs    elements are wrong
+activations-truncated             linear/sample/activation-runs    elements are wrong
+zero-run-divides-by-zero          linear/sample/activation-runs    NaN comes from
+""")
+
+FAULTS = REPORTED + OTHERS + IN_FORMATS
 # These need size, or ranks.
 FULL = {"row-offset-overflows", "input-offset-overflows", "cache-offset-overflows"}
 PARALLEL = {"shared-expert-reduced-twice", "own-all-reduce-not-declared"}

@@ -42,6 +42,10 @@ def dot(x, matrix, dtype, fault=None):
 
 
 def project(x, tensors, name, quant, dtype, expert=..., fault=None):
+    if quant and quant.scheme not in ("w8a8", "w8a16"):
+        from specimen import formats  # which imports this module
+
+        return formats.project(x, tensors, name, quant, dtype, expert)
     matrix = tensors[name][expert]
     if bug("weights-through-float16") and quant is None and dtype is torch.bfloat16:
         matrix = matrix.half()
