@@ -68,7 +68,10 @@ foreach(isa IN LISTS HAL_ISAS)
   install(TARGETS hal_${isa} LIBRARY DESTINATION hal_backends/cpu)
 endforeach()
 
-# The matmul tile fills AVX2's 16 registers exactly. With its defaults GCC spills it, which costs a quarter of the speed.
+# The matmul tile fills the registers. With its defaults GCC spills it, which costs a quarter of the speed or more.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  set_source_files_properties(csrc/matmul.cpp PROPERTIES COMPILE_OPTIONS "-fira-region=one;-fno-tree-coalesce-vars")
+  set(is_avx2 "$<STREQUAL:$<TARGET_PROPERTY:NAME>,hal_avx2>")
+  set(tile_flags -fno-schedule-insns -fira-region=one "$<${is_avx2}:-fira-algorithm=priority>" "$<${is_avx2}:-fno-tree-ter>"
+                 "$<$<NOT:${is_avx2}>:-fno-tree-coalesce-vars>")
+  set_source_files_properties(csrc/matmul_methods.cpp PROPERTIES COMPILE_OPTIONS "${tile_flags}")
 endif()

@@ -50,7 +50,8 @@ class Run {
         threads_(threads),
         most_rows_(most_task_rows(capacity_ / experts.experts)),
         product_floats_(std::min(capacity_, kMaxInputs) * product_stride(most_rows_)),
-        floats_(tokens * experts.scratch_floats() + 2 * threads * product_floats_),
+        thread_floats_(2 * product_floats_ + std::max(up_.scratch_floats(capacity_), down_.scratch_floats(capacity_))),
+        floats_(tokens * experts.scratch_floats() + threads * thread_floats_),
         inputs_(2 * capacity_ + tokens),
         pairs_(capacity_),
         segments_(capacity_),
@@ -97,12 +98,13 @@ class Run {
   void project_up(int64_t task, int64_t thread) const {
     const Matrix &w13 = experts_.w13, &w2 = experts_.w2;
     const bool gated = w13.rows > w2.columns;
-    const Products gates = products(2 * thread), ups = products(2 * thread + 1);
+    const Products gates = products(thread, 0), ups = products(thread, 1);
     up_partition().for_each_piece(task, [&](Rows piece) {
       const auto [expert, begin, count] = segments_[piece.matrix];
       const Rows gate_rows{expert, piece.first, piece.count}, up_rows{expert, w2.columns + piece.first, piece.count};
-      up_.multiply(gate_rows, inputs_ + begin, count, gates, gated ? w13.row(expert, up_rows.first) : nullptr);
-      if (gated) up_.multiply(up_rows, inputs_ + begin, count, ups, nullptr);
+      const char* const upcoming = gated ? w13.codes.row(expert, up_rows.first) : nullptr;
+      up_.multiply(gate_rows, inputs_ + begin, count, gates, upcoming, scratch(thread));
+      if (gated) up_.multiply(up_rows, inputs_ + begin, count, ups, nullptr, scratch(thread));
       for (int64_t t = 0; t < count; t++)
         activate_row(experts_, gates[t], gated ? ups[t] : nullptr, piece.count, activations(begin + t) + piece.first);
     });
@@ -118,11 +120,13 @@ class Run {
 
   // Adds to some columns of every token's sums.
   void project_down(Rows piece, float* sums, int64_t sums_stride, int64_t thread) const {
-    const Products outputs = products(2 * thread);
+    const Products outputs = products(thread, 0);
     for (int64_t s = 0; s < segment_count_; s++) {
       const auto [expert, begin, count] = segments_[s];
-      const char* upcoming = s + 1 < segment_count_ ? experts_.w2.row(segments_[s + 1].expert, piece.first) : nullptr;
-      down_.multiply({expert, piece.first, piece.count}, inputs_ + capacity_ + begin, count, outputs, upcoming);
+      const bool is_last = s + 1 == segment_count_;
+      const char* const upcoming = is_last ? nullptr : experts_.w2.codes.row(segments_[s + 1].expert, piece.first);
+      down_.multiply({expert, piece.first, piece.count}, inputs_ + capacity_ + begin, count, outputs, upcoming,
+                     scratch(thread));
       for (int64_t t = 0; t < count; t++) {
         const Pair& pair = pairs_[begin + t];
         const Vec weight = splat(experts_.weight_input ? 1.0f : pair.weight);
@@ -143,14 +147,19 @@ class Run {
     return local >= 0 && local < experts_.local_experts ? local : -1;
   }
 
-  // `floats_` holds each thread's two products, then the pairs' activations, then the prepared tokens.
-  Products products(int64_t index) const { return {floats_ + index * product_floats_, product_stride(most_rows_)}; }
-  float* activations(int64_t pair) const { return products(2 * threads_).data + pair * experts_.w2.input_floats(); }
+  // `floats_` holds each thread's two products and its scratch, then the pairs' activations, then the prepared tokens.
+  Products products(int64_t thread, int64_t index) const {
+    return {floats_ + thread * thread_floats_ + index * product_floats_, product_stride(most_rows_)};
+  }
+  float* scratch(int64_t thread) const { return products(thread, 2).data; }
+  float* activations(int64_t pair) const {
+    return floats_ + threads_ * thread_floats_ + pair * experts_.w2.input_floats();
+  }
   float* token_rows() const { return activations(capacity_); }
 
   const Experts& experts_;
   const Multiplier up_, down_;
-  const int64_t tokens_, capacity_, threads_, most_rows_, product_floats_;
+  const int64_t tokens_, capacity_, threads_, most_rows_, product_floats_, thread_floats_;
   int64_t pair_count_ = 0, segment_count_ = 0;
   Scratch<float> floats_;
   Scratch<Input> inputs_;  // per pair for w13, per pair for w2, per token

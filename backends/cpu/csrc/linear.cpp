@@ -11,7 +11,8 @@ Status linear(const Matrix& weights, TokenRows x, int64_t tokens, TokenRows out,
   const Multiplier multiplier(weights, x.dtype);
   const int64_t most_rows = most_task_rows(tokens), stride = product_stride(most_rows);
   const int64_t product_floats = std::min(chunk, kMaxInputs) * stride;
-  Scratch<float> prepared(chunk * width), products(threads * product_floats);
+  const int64_t thread_floats = product_floats + multiplier.scratch_floats(chunk);
+  Scratch<float> prepared(chunk * width), products(threads * thread_floats);
   Scratch<Input> inputs(chunk);
   if (!prepared || !products || !inputs) return kOutOfMemory;
 
@@ -27,8 +28,9 @@ Status linear(const Matrix& weights, TokenRows x, int64_t tokens, TokenRows out,
     parallel_for(threads, partition.tasks(), [&](int64_t task, int64_t thread) {
       partition.for_each_piece(task, [&](Rows piece) {
         const int64_t begin = piece.matrix * count / batches, end = (piece.matrix + 1) * count / batches;
-        const Products product{products + thread * product_floats, stride};
-        multiplier.multiply({0, piece.first, piece.count}, inputs + begin, end - begin, product, nullptr);
+        const Products product{products + thread * thread_floats, stride};
+        multiplier.multiply({0, piece.first, piece.count}, inputs + begin, end - begin, product, nullptr,
+                            product.data + product_floats);
         for (int64_t t = begin; t < end; t++) out.write(start + t, piece.first, piece.count, product[t - begin]);
       });
     });

@@ -1,147 +1,151 @@
-// Chooses the step for a matrix, and takes its tiles over the weights in an order that suits the caches.
+// Takes a method's tiles over the weights in an order that suits the caches.
 #include "matmul.h"
 
-#include "matmul_tile.h"
+#include "matmul_methods.h"
+#include "matmul_scales.h"
 
 namespace hal {
-
-// A step, with its tile for each number of tokens.
-struct Method {
-  struct Shape {
-    void (*run)(const Tiles&, Prefetcher&);
-    void (*scatter)(const Quad* totals, int64_t tiles, const int64_t* starts, Products out);
-    int64_t rows, quads;
-  };
-
-  float (*prepare)(float* row, int64_t columns);
-  int64_t round_columns, value_bytes, best_tokens;
-  Shape shapes[kMostTileTokens];  // from 1 token on
-};
-
 namespace {
 
-// A token's inputs that are summed in registers at a time: a tile's then stay in L1, and int32 cannot overflow.
-constexpr int64_t kDepthBytes = kRegisters == 32 ? 4096 : 8192;
 // Weights that every token visits before the next ones are touched; two such blocks fit in L2. Each block reads all the
 // inputs again, so it grows as they stop fitting there.
 constexpr int64_t block_bytes(int64_t tokens) { return std::clamp<int64_t>(tokens, 16, 48) * 4608; }
 // How far a single pass prefetches ahead of itself.
 constexpr int64_t kLookahead = kLanes == 16 ? 640 : 384;
 
-constexpr int64_t kMostTotals = (kMaxRows + kMostTileRows) * kMostTileTokens / 4;
-
-template <class T> constexpr Method::Shape shape_of() {
-  static_assert(ceil_div(kMaxRows, T::kRows) * T::kQuads <= kMostTotals);
-  return {T::run, T::scatter, T::kRows, T::kQuads};
-}
-template <class Step, size_t... I> constexpr Method make_method(std::index_sequence<I...>) {
-  return {Step::prepare, kRoundColumns<Step>, sizeof(typename Step::Value), kBestTileTokens<Step>,
-          {shape_of<Tile<Step, I + 1>>()...}};
-}
-template <class Step> constexpr Method kMethod = make_method<Step>(std::make_index_sequence<kTallestTileTokens>{});
-
-// For weights that bfloat16 holds exactly.
-template <class Decoder> const Method& narrow_method(int64_t input_dtype) {
-  if constexpr (kHasBFloat16Dot)
-    if (input_dtype == kBFloat16) return kMethod<Widest<BFloat16Step<Decoder>>>;
-  return kMethod<FloatStep<Decoder>>;
-}
-
-const Method& choose_method(const Matrix& weights, int64_t input_dtype) {
-  if (weights.quantize_input)
-    return kMethod<std::conditional_t<kHasInt8Dot, Widest<Int8Step<Int8Decoder>>, Int16Step<Int8Decoder>>>;
-  switch (weights.dtype) {
-    case kInt8: return narrow_method<Int8Decoder>(input_dtype);
-    case kBFloat16: return narrow_method<BFloat16Decoder>(input_dtype);
-    case kFloat16: return kMethod<FloatStep<FloatDecoder<f16>>>;
-    default: return kMethod<FloatStep<FloatDecoder<float>>>;
-  }
-}
-
-// Consecutive weight rows.
-struct Block {
-  const char* first;
-  int64_t rows, columns, code_bytes, stride;  // the stride is in bytes
+// A row that ends within a round of the inner loop, copied and padded with zeros.
+struct alignas(kLine) Tail {
+  char bytes[2 * kLine] = {};
 };
 
-// Takes a few tokens over a block. The block is cut into one stream of rows for each row of the tile, and tile i takes
-// row i of each: far-apart sequential streams are what memory serves fastest. If the rows do not divide evenly, the
-// last streams overlap the others.
-void run_pass(const Method& method, const Block& block, const Input* inputs, int64_t tokens, Products out,
-              Prefetcher& prefetcher) {
-  const Method::Shape& shape = method.shapes[tokens - 1];
-  const int64_t tiles = ceil_div(block.rows, shape.rows);
-  const int64_t depth = kDepthBytes / method.value_bytes, whole = block.columns & -method.round_columns;
-  int64_t starts[kMostTileRows];
-  for (int64_t r = 0; r < shape.rows; r++) starts[r] = std::min(r * tiles, block.rows - tiles);
-  auto address = [&](int64_t tile, int64_t r, int64_t column) {
-    return block.first + (starts[r] + tile) * block.stride + column * block.code_bytes;
-  };
-  Quad totals[kMostTotals];
-  std::fill_n(totals, tiles * shape.quads, Quad{});
-
-  // Weights that come from memory finish each row before the next, to keep the streams sequential.
-  const int64_t at_once = prefetcher.lookahead && whole > depth ? 1 : tiles;
-  for (int64_t tile = 0; tile < tiles; tile += at_once)
-    for (int64_t column = 0; column < whole; column += depth) {
-      const int64_t columns = std::min(depth, whole - column);
-      Tiles run{{}, block.stride, at_once, inputs, column, columns, totals + tile * shape.quads};
-      for (int64_t r = 0; r < shape.rows; r++) run.rows[r] = address(tile, r, column);
-      shape.run(run, prefetcher);
-    }
-
-  for (int64_t tile = 0; whole < block.columns && tile < tiles; tile++) {
-    alignas(kLine) char padded[kMostTileRows][2 * kLine] = {};
-    Tiles tail{{}, 0, 1, inputs, whole, method.round_columns, totals + tile * shape.quads};
-    for (int64_t r = 0; r < shape.rows; r++) {
-      std::memcpy(padded[r], address(tile, r, whole), (block.columns - whole) * block.code_bytes);
-      tail.rows[r] = padded[r];
-    }
-    shape.run(tail, prefetcher);
+// Takes a few tokens over some rows. These are cut into one stream for each row of the tile, and tile i takes row i of
+// each: far-apart sequential streams are what memory serves fastest. If the rows do not divide evenly, the last
+// streams overlap the others.
+class Pass {
+ public:
+  Pass(const Matrix& weights, const Method& method, Rows rows, const Input* inputs, int64_t tokens)
+      : weights_(weights), method_(method), shape_(method.shapes[tokens - 1]), rows_(rows), inputs_(inputs),
+        tiles_(ceil_div(rows.count, shape_.rows)), whole_(weights.columns & -method.round_columns) {
+    for (int64_t r = 0; r < shape_.rows; r++) starts_[r] = std::min(r * tiles_, rows.count - tiles_);
+    std::fill_n(totals_, tiles_ * shape_.quads, Quad{});
   }
-  shape.scatter(totals, tiles, starts, out);
-}
 
-// With few tokens, each weight is read once, and fetched just before.
-void stream_rows(const Method& method, const Block& all, const Input* inputs, int64_t count, Products out) {
-  const int64_t gap = ceil_div(all.rows, method.shapes[count - 1].rows) * all.stride;
-  Prefetcher prefetcher{0, method.round_columns * all.code_bytes, gap, kLookahead};
-  run_pass(method, all, inputs, count, out, prefetcher);
-}
+  void run(Products out, Prefetcher& prefetcher, float* scratch) {
+    // Weights that come from memory finish each row before the next, to keep the streams sequential.
+    const int64_t at_once = prefetcher.lookahead && whole_ > method_.depth ? 1 : tiles_;
+    if (weights_.is_grouped()) run_grouped(at_once, prefetcher, scratch);
+    else
+      for (int64_t tile = 0; tile < tiles_; tile += at_once) run_tiles(tile, at_once, nullptr, prefetcher);
+    shape_.scatter(totals_, tiles_, starts_, out);
+  }
 
-// With more, every token visits a block in L2 while the next block is fetched, at an even pace.
-void revisit_rows(const Method& method, const Block& all, const Input* inputs, int64_t count, Products out,
-                  const char* upcoming) {
-  const int64_t passes = ceil_div(count, method.best_tokens), row_bytes = all.columns * all.code_bytes;
-  const int64_t tile_rows = method.shapes[ceil_div(count, passes) - 1].rows;
-  const int64_t blocks = ceil_div(all.rows * row_bytes, block_bytes(count));
-  const int64_t block_rows = round_up(ceil_div(all.rows, blocks), 4 * tile_rows);  // `scatter` takes tiles in fours
-  const int64_t round_bytes = method.round_columns * all.code_bytes;
-
-  for (int64_t row = 0; row < all.rows; row += block_rows) {
-    Block block = all;
-    block.first += row * all.stride;
-    block.rows = std::min(block_rows, all.rows - row);
-    const char* const next = row + block.rows < all.rows ? block.first + block.rows * all.stride : upcoming;
-
-    Prefetcher prefetcher{uintptr_t(inputs), 0};  // idles on a line that is in cache
-    if (next && all.stride == row_bytes) {
-      // Each prefetch costs the loop time, so one stream does the work if it can keep up.
-      if (passes >= tile_rows) prefetcher = {uintptr_t(next), ceil_div(tile_rows * round_bytes, passes)};
-      else prefetcher = {uintptr_t(next), ceil_div(round_bytes, passes), ceil_div(block.rows, tile_rows) * row_bytes};
-    }
-    for (int64_t pass = 0, done = 0; pass < passes; pass++) {
-      const int64_t tokens = ceil_div(count - done, passes - pass);
-      run_pass(method, block, inputs + done, tokens, {out[done] + row, out.stride}, prefetcher);
-      done += tokens;
+ private:
+  void run_grouped(int64_t at_once, Prefetcher& prefetcher, float* scratch) {
+    const Scales scales(weights_);
+    const int64_t batch = scales.rows_at_once();
+    TileScales converted{scales.groups(), nullptr, scales.floats(), 2 * scales.floats(), scales.row_floats()};
+    for (int64_t first = 0; first < tiles_; first += batch) {
+      const int64_t count = std::min(batch, tiles_ - first), step = std::min(at_once, count);
+      for (int64_t r = 0; r < shape_.rows; r++) {
+        const int64_t row = rows_.first + starts_[r] + first;
+        scales.convert({rows_.matrix, row, count}, scratch + r * converted.to_next_row);
+        scales.prefetch({rows_.matrix, row + count, count});
+      }
+      for (int64_t tile = 0; tile < count; tile += step) {
+        converted.first = scratch + tile * converted.to_next_tile;
+        run_tiles(first + tile, step, &converted, prefetcher);
+      }
     }
   }
+
+  // Over all columns.
+  void run_tiles(int64_t first, int64_t count, const TileScales* scales, Prefetcher& prefetcher) {
+    auto address = [&](int64_t tile, int64_t r, int64_t column) {
+      return weights_.codes.row(rows_.matrix, rows_.first + starts_[r] + tile) + weights_.bytes(column);
+    };
+    for (int64_t column = 0; column < whole_; column += method_.depth) {
+      const int64_t depth = std::min(method_.depth, whole_ - column);
+      Tiles tiles{{}, weights_.codes.row_bytes(), count, inputs_, column, depth, totals_ + first * shape_.quads, scales};
+      for (int64_t r = 0; r < shape_.rows; r++) tiles.rows[r] = address(first, r, column);
+      shape_.run(tiles, prefetcher);
+    }
+    if (whole_ == weights_.columns) return;
+
+    Tail tails[kMostTileRows];
+    TileScales own = scales ? *scales : TileScales{};
+    Prefetcher idle{uintptr_t(tails), 0};
+    for (int64_t tile = first; tile < first + count; tile++, own.first += own.to_next_tile) {
+      Tiles last{{}, 0, 1, inputs_, whole_, method_.round_columns, totals_ + tile * shape_.quads, &own};
+      for (int64_t r = 0; r < shape_.rows; r++) {
+        std::memcpy(tails[r].bytes, address(tile, r, whole_), weights_.bytes(weights_.columns - whole_));
+        last.rows[r] = tails[r].bytes;
+      }
+      shape_.run(last, idle);
+    }
+  }
+
+  const Matrix& weights_;
+  const Method& method_;
+  const Method::Shape shape_;
+  const Rows rows_;
+  const Input* const inputs_;
+  const int64_t tiles_, whole_;
+  int64_t starts_[kMostTileRows];
+  Quad totals_[kMostTotals];
+};
+
+// Floats of scratch for the scales of one tile's streams. Decoded rows come after them.
+int64_t scale_floats(const Matrix& weights) { return kMostTileRows * 2 * Scales(weights).floats(); }
+
+// The form of decoded rows, which have a spare cache line so that they use different sets.
+Matrix decoded_form(const Matrix& weights, const Method& method, const float* scratch) {
+  Matrix form{};
+  form.columns = round_up(weights.columns, method.round_columns);
+  form.codes = {reinterpret_cast<const char*>(scratch + scale_floats(weights)),
+                method.value_bytes == 4 ? kFloat32 : kBFloat16, form.columns + kLine / method.value_bytes, 0};
+  return form;
+}
+
+void decode_rows(const Matrix& weights, const Method& method, Rows rows, const Matrix& form, float* scratch) {
+  const Scales scales(weights);
+  const Groups groups = scales.groups();
+  const int64_t whole = weights.columns & -method.round_columns, batch = scales.rows_at_once();
+  const int64_t width = scales.row_floats(), to_offsets = scales.floats();
+  Tail tail;
+  for (int64_t first = 0; first < rows.count; first += batch) {
+    const int64_t count = std::min(batch, rows.count - first);
+    scales.convert({rows.matrix, rows.first + first, count}, scratch);
+    scales.prefetch({rows.matrix, rows.first + first + count, count});
+    for (int64_t i = 0; i < count; i++) {
+      const char* const codes = weights.codes.row(rows.matrix, rows.first + first + i);
+      const float *const own = scratch + i * width, *const last = own + (whole >> groups.shift);
+      char* const out = const_cast<char*>(form.codes.row(0, first + i));
+      method.decode({codes, own, own + to_offsets, groups}, whole, out);
+      if (whole == weights.columns) continue;
+      std::memcpy(tail.bytes, codes + weights.bytes(whole), weights.bytes(weights.columns - whole));
+      method.decode({tail.bytes, last, last + to_offsets, groups}, method.round_columns, out + form.bytes(whole));
+    }
+  }
+}
+
+// The most rows in a block: whole tiles, and if rows are short, in the fours that `scatter` likes.
+int64_t most_block_rows(int64_t row_bytes, int64_t tokens, int64_t tile_rows) {
+  const int64_t rows = ceil_div(block_bytes(tokens), row_bytes);
+  return round_up(rows, rows > 2 * tile_rows ? 4 * tile_rows : tile_rows);
 }
 
 }  // namespace
 
 Multiplier::Multiplier(const Matrix& weights, int64_t input_dtype)
     : weights_(weights), method_(choose_method(weights, input_dtype)) {}
+
+int64_t Multiplier::scratch_floats(int64_t tokens) const {
+  if (!weights_.is_grouped()) return 0;
+  if (!method_.decode || tokens <= method_.most_tokens) return scale_floats(weights_);
+  const int64_t row_bytes = round_up(weights_.columns, method_.round_columns) * method_.value_bytes + kLine;
+  const int64_t rows = ceil_div(block_bytes(tokens), row_bytes - kLine) + 4 * kMostTileRows;
+  return scale_floats(weights_) + std::min({rows, kMaxRows, weights_.rows}) * row_bytes / sizeof(float);
+}
 
 Input Multiplier::prepare(int64_t matrix, float* row) const {
   const int64_t columns = weights_.columns;
@@ -152,16 +156,59 @@ Input Multiplier::prepare(int64_t matrix, float* row) const {
   return {row, method_.prepare(row, weights_.padded_columns())};
 }
 
-void Multiplier::multiply(Rows rows, const Input* inputs, int64_t count, Products out, const char* upcoming) const {
-  const float *const scale = weights_.scale, *const bias = weights_.bias;
+// With few tokens, each weight is read once, and fetched just before.
+void Multiplier::stream(Rows rows, const Input* inputs, int64_t count, Products out, float* scratch) const {
+  const int64_t gap = ceil_div(rows.count, method_.shapes[count - 1].rows) * weights_.codes.row_bytes();
+  Prefetcher prefetcher{0, weights_.bytes(method_.round_columns), gap, kLookahead};
+  Pass(weights_, method_, rows, inputs, count).run(out, prefetcher, scratch);
+}
+
+// With more, every token visits a block in L2 while the next block is fetched, at an even pace.
+void Multiplier::revisit(Rows rows, const Input* inputs, int64_t count, Products out, const char* upcoming,
+                         float* scratch) const {
+  const Method& method = method_.decode ? *method_.decoded : method_;
+  const Matrix form = method_.decode ? decoded_form(weights_, method_, scratch) : weights_;
+  const int64_t passes = count <= method.most_tokens ? 1 : ceil_div(count, method.best_tokens);
+  const int64_t tile_rows = method.shapes[ceil_div(count, passes) - 1].rows;
+  const int64_t most_rows = most_block_rows(form.bytes(form.columns), count, tile_rows);
+  const int64_t block_rows =
+      std::min(most_rows, round_up(ceil_div(rows.count, ceil_div(rows.count, most_rows)), 4 * tile_rows));
+  const int64_t row_bytes = weights_.bytes(weights_.columns);
+  const int64_t tile_bytes = tile_rows * weights_.bytes(method.round_columns);  // stored, for a round
+
+  for (int64_t row = 0; row < rows.count; row += block_rows) {
+    Rows block{rows.matrix, rows.first + row, std::min(block_rows, rows.count - row)};
+    const bool is_last = row + block.count == rows.count;
+    const char* const next = is_last ? upcoming : weights_.codes.row(rows.matrix, block.first + block.count);
+    Prefetcher prefetcher{uintptr_t(inputs), 0};  // idles on a line that is in cache
+    if (next && weights_.codes.row_bytes() == row_bytes) {
+      // Each prefetch costs the loop time, so one stream does the work if it can keep up.
+      prefetcher = {uintptr_t(next), ceil_div(tile_bytes, passes)};
+      if (prefetcher.step > kLine) {
+        prefetcher.step = ceil_div(prefetcher.step, tile_rows);
+        prefetcher.gap = ceil_div(block.count, tile_rows) * row_bytes;
+      }
+    }
+    if (method_.decode) {
+      decode_rows(weights_, method_, block, form, scratch);
+      block = {0, 0, block.count};
+    }
+    for (int64_t pass = 0, done = 0; pass < passes; pass++) {
+      const int64_t tokens = ceil_div(count - done, passes - pass);
+      Pass(form, method, block, inputs + done, tokens).run({out[done] + row, out.stride}, prefetcher, scratch);
+      done += tokens;
+    }
+  }
+}
+
+void Multiplier::multiply(Rows rows, const Input* inputs, int64_t count, Products out, const char* upcoming,
+                          float* scratch) const {
+  const float *const scale = weights_.row_scale, *const bias = weights_.bias;
   const int64_t offset = rows.matrix * weights_.rows + rows.first;
   count_work(rows.count * weights_.columns * count);
   for (int64_t r = 0; scale && r < rows.count; r += 16) __builtin_prefetch(scale + offset + r, 0, 2);
-  const int64_t code_bytes = element_size(weights_.dtype);
-  const Block all{weights_.row(rows.matrix, rows.first), rows.count, weights_.columns, code_bytes,
-                  weights_.row_stride * code_bytes};
-  if (count <= kTallestTileTokens) stream_rows(method_, all, inputs, count, out);
-  else revisit_rows(method_, all, inputs, count, out, upcoming);
+  if (count <= method_.most_tokens) stream(rows, inputs, count, out, scratch);
+  else revisit(rows, inputs, count, out, upcoming, scratch);
 
   for (int64_t t = 0; t < count; t++) {
     std::fill(out[t] + rows.count, out[t] + round_up(rows.count, kLanes), 0.0f);

@@ -8,19 +8,34 @@
 
 namespace hal {
 
-// A stack of matrices [count, rows, columns] and what goes with it. Mirrored by Matrix in _plans.py.
-struct Matrix {
+// A [count, rows, columns] tensor with adjacent columns. Mirrored by Stack in _plans.py.
+struct Stack {
   const char* data;
-  const float* scale;   // [count, rows], for int8
-  const float* bias;    // [count, rows] or null
-  const float* smooth;  // [count, columns] or null; multiplies the input
-  int64_t dtype, quantize_input, rows, columns, row_stride, matrix_stride;
+  int64_t dtype, row_stride, matrix_stride;
 
+  int64_t row_bytes() const { return row_stride * element_size(dtype); }
   const char* row(int64_t matrix, int64_t index) const {
     return data + (matrix * matrix_stride + index * row_stride) * element_size(dtype);
   }
-  // Input rows are padded with zeros to whole steps of any instruction.
-  int64_t padded_columns() const { return round_up(columns, 64); }
+};
+
+// A stack of matrices, where a weight is (code - zero) * scale * row_scale. Mirrored by Matrix in _plans.py.
+struct Matrix {
+  Stack codes;
+  Stack scales, zeros;     // one for each group, or null
+  const float* row_scale;  // [count, rows] or null
+  const float* bias;       // [count, rows] or null
+  const float* smooth;     // [count, columns] or null; multiplies the input
+  int64_t quantize_input, rows, columns;
+  int64_t group_rows, group_columns;  // powers of two, up to 128
+
+  // Whether decoding takes scales, as it does for fp8 and four-bit codes.
+  bool is_grouped() const { return codes.dtype >= kE4M3; }
+  int64_t bytes(int64_t of_columns) const {
+    return codes.dtype == kE2M1 || codes.dtype == kUInt4 ? of_columns / 2 : of_columns * element_size(codes.dtype);
+  }
+  // Input rows are padded with zeros to whole rounds of the inner loop.
+  int64_t padded_columns() const { return round_up(columns, is_grouped() ? 128 : 64); }
   // Floats of scratch per input row, with a spare cache line so that rows use different sets.
   int64_t input_floats() const { return padded_columns() + 16; }
 };
@@ -61,9 +76,15 @@ class Multiplier {
 
   // out[t][r] = inputs[t] . (row r of `rows`), scaled and with the bias added; padded with zeros to whole vectors.
   // `upcoming` is the weight row that the caller will ask for next, or null: it is only prefetched.
-  void multiply(Rows rows, const Input* inputs, int64_t count, Products out, const char* upcoming) const;
+  void multiply(Rows rows, const Input* inputs, int64_t count, Products out, const char* upcoming, float* scratch) const;
+
+  // What `multiply` needs for up to this many tokens, in whole cache lines.
+  int64_t scratch_floats(int64_t tokens) const;
 
  private:
+  void stream(Rows rows, const Input* inputs, int64_t count, Products out, float* scratch) const;
+  void revisit(Rows rows, const Input* inputs, int64_t count, Products out, const char* upcoming, float* scratch) const;
+
   const Matrix& weights_;
   const Method& method_;
 };

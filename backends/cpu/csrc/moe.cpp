@@ -29,7 +29,7 @@ struct Tokens {
 };
 
 Status add_chunk(const Layer& layer, Tokens in, int64_t tokens, float* sums, int64_t stride, int64_t threads) {
-  const int64_t to_route = in.routing.ids ? 0 : tokens, to_share = layer.shared.w13.data ? tokens : 0;
+  const int64_t to_route = in.routing.ids ? 0 : tokens, to_share = layer.shared.w13.codes.data ? tokens : 0;
   const int64_t choices = to_route * layer.router.top_k;
   Scratch<float> floats(to_route * layer.router.experts + choices + to_share);
   Scratch<int32_t> ids(choices + to_share);
@@ -49,7 +49,7 @@ Status add_chunk(const Layer& layer, Tokens in, int64_t tokens, float* sums, int
   const Chosen shared{to_share ? &layer.shared : nullptr, {gates, ids + choices, sizeof(int32_t)}};
   std::fill_n(ids + choices, to_share, 0);
   std::fill_n(gates, to_share, 1.0f);
-  if (layer.shared_gate.data) {
+  if (layer.shared_gate.codes.data) {
     if (Status failure = linear(layer.shared_gate, in.x, tokens, {gates, kFloat32, 1}, threads)) return failure;
     for (int64_t t = 0; t < tokens; t += kLanes) store(gates + t, sigmoid(load(gates + t, tokens - t)), tokens - t);
   }

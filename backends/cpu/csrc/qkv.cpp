@@ -106,10 +106,10 @@ HAL_EXPORT int hal_qkv(const QKV* plan, int64_t tokens, void* x, int64_t x_strid
     const int64_t q_width = plan->heads * form.head_dim, k_width = form.kv_heads * form.head_dim;
     const int64_t table = round_up(Rotation::size(*plan), 16);
     const Matrix& weights = plan->projection;
-    const Scratch<T> keys(tokens * k_width), projected(weights.data ? tokens * weights.rows : 0);
+    const Scratch<T> keys(tokens * k_width), projected(weights.codes.data ? tokens * weights.rows : 0);
     const Scratch<float> tables(threads * 2 * table);
     if (!keys || !projected || !tables) return kOutOfMemory;
-    if (weights.data) {
+    if (weights.codes.data) {
       if (const Status status =
               linear(weights, {x, form.dtype, x_stride}, tokens, {projected, form.dtype, weights.rows}, threads))
         return status;

@@ -22,8 +22,8 @@ namespace hal {
 
 enum Status : int { kOk = 0, kOutOfMemory = 1 };
 
-// Mirrored by DTYPE_CODES in _native.py.
-enum DType : int64_t { kFloat32 = 0, kBFloat16 = 1, kFloat16 = 2, kInt8 = 3 };
+// Mirrored by DTYPE_CODES in _native.py and BYTE_CODES in _plans.py.
+enum DType : int64_t { kFloat32, kBFloat16, kFloat16, kInt8, kE4M3, kE2M1, kUInt4, kE8M0, kUInt8 };
 
 // Calls `body(T{})` with the element type of a float dtype.
 template <class Body> HAL_INLINE auto with_float_type(int64_t dtype, Body body) {
@@ -32,7 +32,8 @@ template <class Body> HAL_INLINE auto with_float_type(int64_t dtype, Body body) 
   return body(float{});
 }
 
-constexpr int64_t element_size(int64_t dtype) { return dtype == kFloat32 ? 4 : dtype == kInt8 ? 1 : 2; }
+// Two four-bit codes make one element.
+constexpr int64_t element_size(int64_t dtype) { return dtype == kFloat32 ? 4 : dtype < kInt8 ? 2 : 1; }
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 

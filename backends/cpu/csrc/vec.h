@@ -200,18 +200,19 @@ HAL_INLINE void store(f16* p, Vec x) {
 #endif
 }
 
-HAL_INLINE Vec load(const int8_t* p) {
+HAL_INLINE IVec load_bytes(const int8_t* p) {
 #if defined(HAL_AVX512)
-  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read<__m128i>(p)));
+  return IVec(_mm512_cvtepi8_epi32(read<__m128i>(p)));
 #elif defined(HAL_AVX2)
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(p))));
+  return IVec(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(p))));
 #elif defined(HAL_NEON)
-  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(p))))));
+  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(p)))));
 #else
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
-  return __builtin_convertvector(__builtin_convertvector(read<Bytes>(p), IVec), Vec);
+  return __builtin_convertvector(read<Bytes>(p), IVec);
 #endif
 }
+HAL_INLINE Vec load(const int8_t* p) { return __builtin_convertvector(load_bytes(p), Vec); }
 
 // 2 * kLanes int8, as int16.
 HAL_INLINE UVec load_bytes_as_shorts(const int8_t* p) {

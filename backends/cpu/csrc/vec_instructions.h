@@ -131,6 +131,27 @@ HAL_INLINE IVec dot_int16(IVec sum, UVec a, UVec b) {
 #endif
 }
 
+// Each lane is the sum of eight products of bytes: four of `a` and `b`, and four of `c` and `d`. Those of `a` and `c` lie
+// in [0, 32), so that 16 bits hold four products.
+HAL_INLINE IVec dot_levels(UVec a, UVec b, UVec c, UVec d) {
+  if constexpr (kHasInt8Dot) return dot_int8(dot_int8(IVec{}, a, b), c, d);
+#if defined(HAL_AVX512)
+  const __m512i first = _mm512_maddubs_epi16(__m512i(a), __m512i(b)), second = _mm512_maddubs_epi16(__m512i(c), __m512i(d));
+  return IVec(_mm512_madd_epi16(_mm512_add_epi16(first, second), _mm512_set1_epi16(1)));
+#elif defined(HAL_AVX2)
+  const __m256i first = _mm256_maddubs_epi16(__m256i(a), __m256i(b)), second = _mm256_maddubs_epi16(__m256i(c), __m256i(d));
+  return IVec(_mm256_madd_epi16(_mm256_add_epi16(first, second), _mm256_set1_epi16(1)));
+#else
+  using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+  auto pairs = [](UVec levels, UVec bytes) {
+    const Shorts low_bytes = Shorts(bytes << 8 & 0xff00ff00u) >> 8;
+    return (Shorts(levels) & 0xff) * low_bytes + (Shorts(levels) >> 8) * (Shorts(bytes) >> 8);
+  };
+  const IVec sums = IVec(pairs(a, b) + pairs(c, d));
+  return (sums >> 16) + (IVec(UVec(sums) << 16) >> 16);
+#endif
+}
+
 #if defined(HAL_NEON_MATRIX)
 // Each half of `a` and of `b` is a row. Lane 2 * i + j adds the dot product of a's row i with b's row j.
 HAL_INLINE Vec dot_rows_bf16(Vec sum, UVec a, UVec b) {

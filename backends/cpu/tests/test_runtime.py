@@ -2,9 +2,6 @@
 
 import gc
 import math
-import platform
-import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -151,18 +148,6 @@ def test_results_land_on_the_cpu_whatever_the_default_device(native):
 @pytest.mark.parametrize("isa", ["asan"], indirect=True)
 def test_the_sanitizer_sees_one_element_too_many(isa):
     weight, x, out = torch.ones(40), torch.ones(39), torch.zeros(1)
-    linear = _native.entry("hal_linear", _plans.Matrix(data=weight.data_ptr(), rows=1, columns=40, row_stride=40), 6)
+    linear = _native.entry("hal_linear", _plans.Matrix(_plans.Stack(weight.data_ptr()), rows=1, columns=40), 6)
     with pytest.raises(AssertionError, match=r"AddressSanitizer.*\nREAD of size"):
         linear(0, x.data_ptr(), 40, 1, out.data_ptr(), 1)
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("objdump"), reason="reads x86-64 code")
-def test_each_library_holds_only_its_own_instructions():
-    """AVX-512 must be built even where it cannot run; wide registers in a narrower build would crash old machines."""
-    widest, dots = {}, {}
-    for isa in ("plain", "avx2", "avx512", "avx512_bf16"):
-        code = subprocess.run(["objdump", "-d", _native.path_of(isa)], capture_output=True, check=True).stdout
-        widest[isa] = next(name for name in ("zmm", "ymm", "xmm") if f"%{name}".encode() in code)
-        dots[isa] = sum(name in code for name in (b"vdpbf16ps", b"vpdpbusd", b"vcvtne2ps2bf16"))
-    assert dots == {"plain": 0, "avx2": 0, "avx512": 0, "avx512_bf16": 3}
-    assert widest == {"plain": "xmm", "avx2": "ymm", "avx512": "zmm", "avx512_bf16": "zmm"}

@@ -89,7 +89,8 @@ def address(tensor: torch.Tensor | None) -> int:
 
 def dense_rows(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor` with adjacent elements in its last dimension, as kernels expect; a copy only if it must be."""
-    return tensor if tensor.stride(-1) == 1 or tensor.shape[-1] == 1 else tensor.contiguous()
+    is_dense = tensor.ndim == 0 or tensor.stride(-1) == 1 or tensor.shape[-1] == 1
+    return tensor if is_dense else tensor.contiguous()
 
 
 def rows_of(matrix: torch.Tensor) -> tuple[torch.Tensor, int, int]:

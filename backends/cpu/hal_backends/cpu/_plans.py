@@ -5,6 +5,8 @@ from __future__ import annotations
 from ctypes import Structure, c_double, c_int64, c_void_p
 from typing import Any
 
+# For what tensors hold as bytes. The other dtypes are in DTYPE_CODES.
+BYTE_CODES = {"e4m3": 4, "e2m1": 5, "uint4": 6, "e8m0": 7, "uint8": 8}
 SCORING_CODES = {"softmax": 0, "sigmoid": 1, "sqrt_softplus": 2}
 ACTIVATION_CODES = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "relu2": 3, "gpt_oss": 4}
 
@@ -13,10 +15,15 @@ def _each(kind: type, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
+class Stack(Structure):
+    _fields_ = (*_each(c_void_p, "data"), *_each(c_int64, "dtype row_stride matrix_stride"))
+
+
 class Matrix(Structure):
     _fields_ = (
-        *_each(c_void_p, "data scale bias smooth"),
-        *_each(c_int64, "dtype quantize_input rows columns row_stride matrix_stride"),
+        *_each(Stack, "codes scales zeros"),
+        *_each(c_void_p, "row_scale bias smooth"),
+        *_each(c_int64, "quantize_input rows columns group_rows group_columns"),
     )
 
 

@@ -50,7 +50,10 @@ class CpuPlugin(Plugin):
         proven = target.features[0] in _RUN_ON_HARDWARE
         offers = []
         for kernel in _KERNELS:
-            limits = all_options(kernel.spec_type)
+            limits = all_options(kernel.spec_type, revision=2)
+            limits.pop("cache_dtype", None)
+            for trait in limits.keys() & {"activations", "shared_activations"}:
+                limits[trait] = one_of(None, "int8", note="processors have no fp8 arithmetic")
             if kernel is _moe.MoE:
                 limits["expert_parallel"] = one_of(False, note="the composed kernel does the exchange")
             offers.append(kernel.declare("native", limits, graph="any", batch_invariant=True, proven=proven))

@@ -1,0 +1,76 @@
+// Picking bytes and lanes, for the decoders of compressed weights.
+#pragma once
+
+#include "vec.h"
+
+namespace hal {
+
+// Each byte of `indices`, which is below 16, becomes that entry of the table.
+HAL_INLINE UVec look_up_bytes(const uint8_t (&table)[16], UVec indices) {
+#if defined(HAL_AVX512)
+  return UVec(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), __m512i(indices)));
+#elif defined(HAL_AVX2)
+  return UVec(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), __m256i(indices)));
+#elif defined(HAL_NEON)
+  return vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_u32(indices)));
+#else
+  uint8_t bytes[sizeof indices];
+  write(bytes, indices);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return read<UVec>(bytes);
+#endif
+}
+
+// One of the four bytes of each lane. A byte shuffle gets the middle ones in one instruction.
+HAL_INLINE UVec byte_of_lanes(UVec x, int byte) {
+  if (byte == 0) return x & 0xff;
+  if (byte == 3) return x >> 24;
+  [[maybe_unused]] const UVec order = UVec(iota() % 4 * 4 + byte) | 0x80808000u;
+#if defined(HAL_AVX512)
+  return UVec(_mm512_shuffle_epi8(__m512i(x), __m512i(order)));
+#elif defined(HAL_AVX2)
+  return UVec(_mm256_shuffle_epi8(__m256i(x), __m256i(order)));
+#elif defined(HAL_NEON)
+  return vreinterpretq_u32_u8(vqtbl1q_u8(vreinterpretq_u8_u32(x), vreinterpretq_u8_u32(order)));
+#else
+  return x >> 8 * byte & 0xff;
+#endif
+}
+
+// Lane i takes values[indices[i]]. Indices are below kLanes / 2, and a whole vector of values is readable.
+HAL_INLINE Vec spread(const float* values, IVec indices) {
+#if defined(HAL_AVX512)
+  return _mm512_permutexvar_ps(__m512i(indices), load(values));
+#elif defined(HAL_AVX2)
+  return _mm256_permutevar_ps(_mm256_broadcast_ps(reinterpret_cast<const __m128*>(values)), __m256i(indices));
+#elif defined(HAL_NEON)
+  const UVec bytes = UVec(indices) * 0x04040404u + 0x03020100u;
+  return vreinterpretq_f32_u8(vqtbl1q_u8(read<uint8x16_t>(values), vreinterpretq_u8_u32(bytes)));
+#else
+  Vec result;
+  for (int i = 0; i < kLanes; i++) result[i] = values[indices[i]];
+  return result;
+#endif
+}
+
+// The low or the high half of 2 * kLanes float16.
+HAL_INLINE Vec widen_f16(const UVec& halves, int high) {
+#if defined(HAL_AVX512)
+  const __m512i both = __m512i(halves);
+  return _mm512_cvtph_ps(high ? _mm512_extracti64x4_epi64(both, 1) : _mm512_castsi512_si256(both));
+#elif defined(HAL_AVX2)
+  // From memory: on Zen 3, extracting half a register and converting that takes three times as long.
+  Vec floats;
+  asm("vcvtph2ps %1, %0" : "=x"(floats) : "m"(reinterpret_cast<const __m128i*>(&halves)[high]));
+  return floats;
+#elif defined(HAL_NEON)
+  const float16x8_t both = vreinterpretq_f16_u32(halves);
+  return high ? vcvt_high_f32_f16(both) : vcvt_f32_f16(vget_low_f16(both));
+#else
+  f16 parts[2 * kLanes];
+  write(parts, halves);
+  return load(parts + high * kLanes);
+#endif
+}
+
+}  // namespace hal
