@@ -1,12 +1,12 @@
-"""How much int8 raises a model's perplexity on a text.
+"""How much each weight format raises a model's perplexity on a text.
 
-python examples/perplexity.py MODEL Isaac.Newton-Opticks.txt
+python examples/perplexity.py MODEL Isaac.Newton-Opticks.txt --quant fp8 --quant int4-g32-a8 --head-quant w8a16
 """
 
 import json
 import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -33,18 +33,24 @@ def main(
     windows: Annotated[int, typer.Option(min=1)] = 6,
     window: Annotated[int, typer.Option(min=2, help="Tokens scored in each window.")] = 512,
     backend: str | None = None,
+    quant: Annotated[list[str] | None, typer.Option(help="Once for each format; by default the int8 ones.")] = None,
+    head_quant: Annotated[str | None, typer.Option(help="The head's format in all but the first run.")] = None,
 ) -> None:
-    """Score the start of TEXT in float and in each int8 scheme. The tokens after it calibrate the smoothing."""
+    """Score the start of TEXT as the model is stored, and in each format. The tokens after it calibrate w8a8."""
     chosen, scored, data = hal.get_backend(backend), windows * (window + 1), text.read_bytes()
     # Without its line breaks, so that the prose is scored and not its wrapping.
     words = data.decode(json.detect_encoding(data)).split()
     ids = load_tokenizer(model).encode(" ".join(words[: scored + window]))
     if len(ids) < scored + window:
         raise hal.InvalidInput(f"{text} has {len(ids)} tokens; expected at least {scored + window}")
-    runs = {"float": (None, []), "w8a16": ("w8a16", []), "w8a8": ("w8a8", []), "w8a8, smoothed": ("w8a8", ids[scored:])}
+    runs: dict[str, dict[str, Any]] = {"as stored": {}}
+    for name in quant or ["w8a16", "w8a8"]:
+        runs[name] = {"quant": name, "head_quant": head_quant}
+        if name == "w8a8":
+            runs["w8a8, smoothed"] = runs[name] | {"calibration": ids[scored:]}
     baseline = None
-    for name, (quant, calibration) in runs.items():
-        decoder = load(model, chosen, quant=quant, calibration=calibration, max_tokens=window, max_position=window)
+    for name, options in runs.items():
+        decoder = load(model, chosen, max_tokens=window, max_position=window, **options)
         found = losses(decoder, torch.tensor(ids[:scored]).view(windows, -1))
         del decoder
         line = f"{name:15} perplexity {math.exp(found.mean()):.3f} on {len(found)} tokens"

@@ -13,9 +13,12 @@ from hal.core.capabilities import Capabilities, Support
 from hal.core.errors import InvalidInput
 from hal.core.spec import Spec
 from hal.core.types import dtype_name
+from hal.formats.quant import QuantSpec
 from hal.models._config import Config
+from hal.models._memory import cache_bytes_per_token, weight_bytes
 from hal.models._parse import ModelSource, UnknownFamily, load_config
-from hal.models._report import CheckReport, OpCheck
+from hal.models._quant_name import ACTIVATIONS, quant_name
+from hal.models._report import CheckReport, Memory, OpCheck
 from hal.models._shard import Shard
 from hal.models._specs import ModelSpecs, Options, derive, parse_options
 from hal.runtime.backend import Backend
@@ -32,7 +35,8 @@ def check(
     *,
     dtype: torch.dtype | str | None = None,
     state_dtype: torch.dtype | str | None = None,
-    quant: str | None = None,
+    quant: QuantSpec | str | None = None,
+    head_quant: QuantSpec | str | None = None,
     tp_size: int = 1,
     ep_size: int = 1,
     block_size: int | None = None,
@@ -48,10 +52,11 @@ def check(
     """
     sizes = {"block_size": block_size, "max_tokens": max_tokens, "max_position": max_position}
     grid = {"tp_size": tp_size, "ep_size": ep_size}
-    options = parse_options(dtype=dtype, state_dtype=state_dtype, quant=quant, shard=grid, capture=graph, **sizes)
+    formats = {"dtype": dtype, "state_dtype": state_dtype, "quant": quant, "head_quant": head_quant}
+    options = parse_options(shard=grid, capture=graph, **formats, **sizes)
     if not isinstance(backend, Backend | Capabilities | None):
         raise InvalidInput(f"backend is {type(backend).__name__}; expected a hal.Backend or hal.Capabilities")
-    specs, ops = None, []
+    specs, memory, ops = None, None, []
     not_covered: tuple[str, ...]
     try:
         config = load_config(model)
@@ -60,6 +65,7 @@ def check(
     else:
         specs, found = _distinct_ops(config, options)
         family, not_covered, notes = specs.family, specs.not_covered, list(specs.notes)
+        memory = None if not_covered else _memory(derive(config, options), specs)
 
     backend = backend or get_backend()
     capabilities = backend.capabilities if isinstance(backend, Backend) else backend
@@ -94,7 +100,8 @@ def check(
         options={
             "dtype": specs and dtype_name(specs.dtype),
             "state_dtype": options.state_dtype and dtype_name(options.state_dtype),
-            "quant": options.quant and options.quant.scheme,
+            "quant": ACTIVATIONS if options.quantize_activations else options.quant and quant_name(options.quant),
+            "head_quant": options.head_quant and quant_name(options.head_quant),
             **grid,
             **sizes,
             "graph": graph,
@@ -103,14 +110,23 @@ def check(
         ops=tuple(ops),
         not_covered=not_covered,
         notes=tuple(notes),
+        memory=memory,
+    )
+
+
+def _memory(first_rank: ModelSpecs, last_rank: ModelSpecs) -> Memory:
+    return Memory(
+        weight_bytes=weight_bytes(first_rank),
+        least_weight_bytes=weight_bytes(last_rank),
+        cache_bytes_per_token=cache_bytes_per_token(first_rank),
     )
 
 
 def _distinct_ops(config: Config, options: Options) -> tuple[ModelSpecs, _Ops]:
-    """The specs of all ranks. Shares differ by at most one, so the grid's corners show every size."""
+    """The last rank's specs, and the ops of all ranks. A share is one of two sizes, or ends in a short block."""
     tp_size, ep_size = options.shard.tp_size, options.shard.ep_size
     found: dict[tuple[str, Spec[Any]], set[int]] = {}
-    for tp_rank, ep_rank in sorted(set(product((0, tp_size - 1), (0, ep_size - 1)))):
+    for tp_rank, ep_rank in sorted(set(product((0, max(tp_size - 2, 0), tp_size - 1), (0, ep_size - 1)))):
         shard = Shard(tp_size=tp_size, ep_size=ep_size, tp_rank=tp_rank, ep_rank=ep_rank)
         specs = derive(config, options.model_copy(update={"shard": shard}))
         for index, layer in enumerate(specs.layers):

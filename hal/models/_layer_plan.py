@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hal import InvalidInput, QuantSpec
 from hal.models._config import Config, RopeParameters
 from hal.models._family import FULL, LINEAR, Family
 from hal.models._rope import layer_rope
 
-SchemeOf = Callable[[str], str | None]
-"""From a module's full name to the scheme in which the checkpoint stores it."""
+QuantOf = Callable[[list[str]], QuantSpec | None]
+"""From the modules that an op holds, as "layers.0.self_attn.o_proj", to its format."""
 # Granite 4's configs have two names for each type of layer.
 _MAMBA_NAMES = {"attention": FULL, LINEAR: "mamba"}
 
@@ -19,13 +19,13 @@ _MAMBA_NAMES = {"attention": FULL, LINEAR: "mamba"}
 class Quants(NamedTuple):
     """The weight format of each op that a layer may have."""
 
-    qkv: QuantSpec | None
-    attention_output: QuantSpec | None
-    delta_input: QuantSpec | None
-    delta_output: QuantSpec | None
-    experts: QuantSpec | None
-    shared: QuantSpec | None
-    dense: QuantSpec | None
+    qkv: QuantSpec | None = None
+    attention_output: QuantSpec | None = None
+    delta_input: QuantSpec | None = None
+    delta_output: QuantSpec | None = None
+    experts: QuantSpec | None = None
+    shared: QuantSpec | None = None
+    dense: QuantSpec | None = None
 
 
 class LayerPlan(NamedTuple):
@@ -35,16 +35,13 @@ class LayerPlan(NamedTuple):
     quants: Quants
 
 
-def plan_layers(config: Config, quant: QuantSpec | None, stored: SchemeOf | None) -> list[LayerPlan]:
-    """`quant` is the caller's choice for every op, and comes before what the checkpoint stores."""
-    stem = "model.language_model" if config.has_vision_tower else "model"
+def plan_layers(config: Config, quant_of: QuantOf) -> list[LayerPlan]:
     modules = _modules(config.family)
     plans = []
     for layer, (mixer, feed_forward) in enumerate(zip(_mixers(config), _feed_forwards(config), strict=True)):
-        quants: dict[str, QuantSpec | None] = dict.fromkeys(modules, quant)
-        if stored and not quant:
-            for op, names in modules.items():
-                quants[op] = _least_quantised({stored(f"{stem}.layers.{layer}.{name}") for name in names})
+        ops = ["delta_input", "delta_output"] if mixer == LINEAR else ["qkv", "attention_output"]
+        ops += ["dense"] if feed_forward == "dense" else ["experts", "shared"]
+        quants = {op: quant_of([f"layers.{layer}.{name}" for name in modules[op]]) for op in ops}
         plans.append(LayerPlan(mixer, feed_forward, layer_rope(config, layer, mixer), Quants(**quants)))
     return plans
 
@@ -62,10 +59,6 @@ def _modules(family: Family) -> dict[str, tuple[str, ...]]:
         "shared": names.shared[0],
         "dense": names.dense[0],
     }
-
-
-def _least_quantised(schemes: set[Any]) -> QuantSpec | None:
-    return None if None in schemes else QuantSpec(scheme="w8a16" if "w8a16" in schemes else "w8a8")
 
 
 def _mixers(config: Config) -> list[str]:

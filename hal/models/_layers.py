@@ -26,6 +26,7 @@ from hal.models._family import FULL, LINEAR, SLIDING
 from hal.models._layer_plan import LayerPlan, Quants
 from hal.models._rope import rope_gaps, rope_spec
 from hal.models._shard import Shard
+from hal.models._stored_quant.matrix import joined_format
 
 Specs = dict[str, Spec[Any]]
 
@@ -57,6 +58,8 @@ class LayerBuilder:
     block_size: int | None
     max_position: int
     common: dict[str, Any]
+    is_quantised: bool
+    """The checkpoint is, so its blocks are given."""
     gaps: list[str] = field(default_factory=list)
 
     def layer(self, plan: LayerPlan) -> Specs:
@@ -84,6 +87,21 @@ class LayerBuilder:
         return LinearSpec(
             in_features=inputs, out_features=outputs, dtype=self.dtype, has_bias=has_bias, quant=quant, **self.common
         )
+
+    def _joined(self, quant: QuantSpec | None, *heights: int) -> QuantSpec | None:
+        """For an op whose matrix is joined from runs of so many rows."""
+        return joined_format(quant, heights) if quant and self.is_quantised else quant
+
+    def _output(self, inputs: int, quant: QuantSpec | None, has_bias: bool = False) -> LinearSpec:
+        """A mixer's last projection, of which each rank holds `inputs` columns."""
+        ranks, block = self.shard.tp_size, column_block(quant)
+        if ranks > 1 and quant and inputs % block:
+            sizes = [size for size in range(1, min(ranks, 1024)) if size == 1 or inputs * ranks % (size * block) == 0]
+            raise InvalidInput(
+                f"tp_size is {ranks}, which cuts the output projection's {quant.scheme} blocks of {block} columns; "
+                f"expected {' or '.join(map(str, sizes))}"
+            )
+        return self.linear(inputs, self.config.hidden_size, quant, has_bias)
 
     def _gap(self, *parts: str) -> Specs:
         self.gaps += parts
@@ -120,7 +138,7 @@ class LayerBuilder:
         )
         # The ranks' outputs are summed, so only the first one adds the bias.
         has_bias = config.attention_bias and family.output_bias and self.shard.tp_rank == 0
-        output = self.linear(heads * head_dim, config.hidden_size, plan.quants.attention_output, has_bias)
+        output = self._output(heads * head_dim, plan.quants.attention_output, has_bias)
 
         gaps = rope_gaps(config, plan.rope, head_dim) if plan.rope else []
         if config.clip_qkv is not None:
@@ -130,13 +148,14 @@ class LayerBuilder:
         if gaps:
             return self._gap(*gaps) | {"attention": attention, "output": output}
         qk_norm: Any = {"kind": family.qk_norm, "eps": config.rms_norm_eps, "offset": family.norm_offset}
+        queries = head_dim if family.output_gate == "in_query" else heads * head_dim
         qkv = QKVSpec(
             attention=attention,
             hidden_size=config.hidden_size,
             rope=rope_spec(config, plan.rope, head_dim, self.max_position) if plan.rope else None,
             qk_norm=qk_norm if family.qk_norm and config.use_qk_norm else None,
             has_bias=config.attention_bias,
-            quant=plan.quants.qkv,
+            quant=self._joined(plan.quants.qkv, queries, attention.num_kv_heads * head_dim),
             output_gate=family.output_gate is not None,
             **self.common,
         )
@@ -156,14 +175,17 @@ class LayerBuilder:
             state_dtype=self.state_dtype or (config.mamba_ssm_dtype and getattr(torch, config.mamba_ssm_dtype)),
             **self.common,
         )
-        values = deltanet.widths[2]
+        keys, _, values = deltanet.widths
+        # Qwen3-Next stores its rows in groups, one for each key head.
+        groups = deltanet.num_key_heads if config.family.names.delta_input[0].endswith("qkvz") else 1
+        input_quant = self._joined(plan.quants.delta_input, keys // groups, values // groups)
         return {
-            "delta_input": self.linear(hidden, sum(deltanet.widths) + values, plan.quants.delta_input),
+            "delta_input": self.linear(hidden, sum(deltanet.widths) + values, input_quant),
             # Few rows, and they set how fast the state decays: never quantised.
             "delta_gates": self.linear(hidden, 2 * deltanet.num_value_heads, None),
             "deltanet": deltanet,
             "delta_norm": self.norm().replace(size=deltanet.value_dim, offset=0.0, gated=True, input_scale=1.0),
-            "output": self.linear(values, hidden, plan.quants.delta_output),
+            "output": self._output(values, plan.quants.delta_output),
         }
 
     def _feed_forward(self, plan: LayerPlan) -> Specs:
@@ -189,11 +211,11 @@ class LayerBuilder:
             num_experts=count,
             top_k=top_k,
             hidden_size=config.hidden_size,
-            intermediate_size=len(self.shard.channels(size)),
+            intermediate_size=len(self.shard.channels(size, column_block(quant))),
             dtype=self.dtype,
             activation=activation,
             has_bias=has_bias,
-            quant=quant,
+            quant=self._joined(quant, 1 if config.family.names.stacks == "interleaved" else size),
             **self.common,
         )
 
@@ -231,8 +253,9 @@ class LayerBuilder:
         experts = self._experts(count, top_k, config.moe_intermediate_size, quants.experts, family.expert_bias)
         shared: Any = None
         if shared_size:
-            size = len(shard.channels(shared_size))
-            shared = {"intermediate_size": size, "has_gate": family.shared_gate, "quant": quants.shared}
+            size = len(shard.channels(shared_size, column_block(quants.shared)))
+            quant = self._joined(quants.shared, shared_size)
+            shared = {"intermediate_size": size, "has_gate": family.shared_gate, "quant": quant}
         moe = MoESpec(
             router=router,
             experts=experts.replace(num_local_experts=len(shard.experts(count)) if shard.ep_size > 1 else None),
@@ -244,3 +267,8 @@ class LayerBuilder:
             **self.common,
         )
         return {"moe": moe}
+
+
+def column_block(quant: QuantSpec | None) -> int:
+    """Ranks divide a matrix's inputs in runs of this many."""
+    return quant._format.block("columns") if quant else 1

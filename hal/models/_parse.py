@@ -16,7 +16,7 @@ from hal.models._config import Config, RopeParameters
 from hal.models._config_file import RawConfig, levels, outermost, read_config, storage
 from hal.models._families import FAMILIES
 from hal.models._family import FULL, Family
-from hal.models._stored_quant import NotCovered, stored_schemes
+from hal.models._stored_quant import NotCovered, storage_of
 
 ModelSource = str | os.PathLike[str] | Mapping[str, Any]
 # Fields of every family that change the model in ways that the specs cannot follow.
@@ -87,7 +87,7 @@ def _format_gaps(raw: RawConfig) -> list[str]:
     if not isinstance(quantization, Mapping):
         return []
     try:
-        stored_schemes(quantization)
+        storage_of(quantization)
     except (NotCovered, InvalidInput) as gap:
         return [str(gap)]
     return []

@@ -23,6 +23,18 @@ class OpCheck(Model):
     hints: tuple[str, ...] = Field((), description="Changes of options that were tried and give a better kernel.")
 
 
+class Memory(Model):
+    """What one rank holds, as the specs imply it. Kernels' scratch is not counted."""
+
+    weight_bytes: int = Field(description="On the first rank, which holds the most.")
+    least_weight_bytes: int = Field(description="On the last rank.")
+    cache_bytes_per_token: int = Field(description="Keys and values, of all layers.")
+
+    def __str__(self) -> str:
+        weights = " to ".join(dict.fromkeys(map(_size, (self.least_weight_bytes, self.weight_bytes))))
+        return f"Memory on each rank: {weights} of weights, and {_size(self.cache_bytes_per_token)} of cache a token"
+
+
 class CheckReport(Model):
     """Truthy if every part of the text model has an op, and every op a kernel. `str` gives the table."""
 
@@ -36,6 +48,7 @@ class CheckReport(Model):
     ops: tuple[OpCheck, ...]
     not_covered: tuple[str, ...]
     notes: tuple[str, ...]
+    memory: Memory | None = Field(None, description="None if a part of the model is not covered.")
 
     def __bool__(self) -> bool:
         return self.ok
@@ -52,6 +65,7 @@ class CheckReport(Model):
         for details, names in alike.items():
             lines += _section(", ".join(dict.fromkeys(names)), details)
         lines += _section("Not covered", self.not_covered) + _section("Notes", self.notes)
+        lines += ["", str(self.memory)] if self.memory else []
         return printable("\n".join([*lines, "", self._verdict()]))
 
     def _table(self) -> list[str]:
@@ -87,6 +101,11 @@ class CheckReport(Model):
             f"strict rules out the fallback for {fallbacks}": fallbacks and self.options["strict"],
         }
         return f"No: {'; '.join(cause for cause, applies in causes.items() if applies)}."
+
+
+def _size(count: int) -> str:
+    unit, factor = next((pair for pair in (("GB", 1e9), ("MB", 1e6)) if count >= pair[1]), ("kB", 1e3))
+    return f"{count / factor:,.1f} {unit}"
 
 
 def _section(title: str, items: list[str] | tuple[str, ...]) -> list[str]:

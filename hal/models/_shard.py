@@ -38,9 +38,11 @@ class Shard(Model):
         head = self.tp_rank * count // self.tp_size
         return range(head, head + 1)
 
-    def channels(self, count: int) -> range:
-        """A share of an intermediate size. Where it does not divide, the first ranks hold one more."""
-        return _share(count, "channels", self.tp_rank, self.tp_size, "tp_size")
+    def channels(self, count: int, block: int = 1) -> range:
+        """A share of an intermediate size, in whole blocks. Where they do not divide, the first ranks hold one more."""
+        things = "channels" if block == 1 else f"blocks of {block} channels"
+        blocks = _share(-(-count // block), things, self.tp_rank, self.tp_size, "tp_size")
+        return range(blocks.start * block, min(blocks.stop * block, count))
 
     def experts(self, count: int) -> range:
         """A share of the experts. Where they do not divide, the first ranks hold one more."""

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import torch
-from pydantic import ValidationError
+from pydantic import BeforeValidator, ValidationError
 
 from hal import InvalidInput, QuantSpec
 from hal.core.files import explain
 from hal.core.types import Count, DType, Model
 from hal.models._config import Config
-from hal.models._layer_plan import LayerPlan, SchemeOf, plan_layers
+from hal.models._layer_plan import LayerPlan, plan_layers
 from hal.models._layers import LayerBuilder, Specs
 from hal.models._parse import ModelSource, load_config
+from hal.models._quant_choice import QuantChoice
+from hal.models._quant_name import ACTIVATIONS, parse_quant
 from hal.models._rope import longest_context
 from hal.models._shard import Shard
-from hal.models._stored_quant import NotCovered, stored_schemes
+from hal.models._stored_quant import NotCovered, storage_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +48,10 @@ class ModelSpecs:
 class Options(Model):
     dtype: DType | None = None
     state_dtype: DType | None = None
-    quant: QuantSpec | None = None
+    quant: Annotated[QuantSpec | None, BeforeValidator(parse_quant)] = None
+    head_quant: Annotated[QuantSpec | None, BeforeValidator(parse_quant)] = None
+    quantize_activations: bool = False
+    """In the formats that the checkpoint has."""
     shard: Shard = Shard()
     block_size: Count | None = None
     max_tokens: Count | None = None
@@ -60,6 +65,7 @@ def model_specs(
     dtype: torch.dtype | str | None = None,
     state_dtype: torch.dtype | str | None = None,
     quant: QuantSpec | str | None = None,
+    head_quant: QuantSpec | str | None = None,
     shard: Shard | None = None,
     block_size: int | None = None,
     max_tokens: int | None = None,
@@ -68,14 +74,16 @@ def model_specs(
 ) -> ModelSpecs:
     """The specs of a Hugging Face name, a folder, a `config.json` or a config's dict. No weights are read.
 
-    `dtype` and `quant` default to the checkpoint's. `quant` applies to the experts and to the projections inside the
-    layers. `state_dtype` is the delta net's. `max_position` lowers the model's context length.
+    `dtype` and the formats default to the checkpoint's. `quant` is for the experts and the projections inside the
+    layers, and `head_quant` for the output head; either may be a name, such as "int4-g32-zp-a8". `state_dtype` is the
+    delta net's. `max_position` lowers the model's context length.
     An unknown family raises `Unsupported`.
     """
     options = parse_options(
         dtype=dtype,
         state_dtype=state_dtype,
         quant=quant,
+        head_quant=head_quant,
         shard=shard or Shard(),
         block_size=block_size,
         max_tokens=max_tokens,
@@ -86,6 +94,8 @@ def model_specs(
 
 
 def parse_options(**options: Any) -> Options:
+    if options.get("quant") == ACTIVATIONS:
+        options |= {"quant": None, "quantize_activations": True}
     try:
         return Options(**options)
     except ValidationError as error:
@@ -96,20 +106,23 @@ def derive(config: Config, options: Options) -> ModelSpecs:
     max_position = min(longest_context(config), options.max_position or 2**31)
     common = {"max_tokens": options.max_tokens, "capture": options.capture}
     dtype = options.dtype or _stored_dtype(config)
-    builder = LayerBuilder(config, dtype, options.state_dtype, options.shard, options.block_size, max_position, common)
-    builder.gaps += config.gaps
-    stored: SchemeOf | None = None
+    storage, gaps = None, list(config.gaps)
     if config.quantization_config:
         try:
-            stored = stored_schemes(config.quantization_config)
+            storage = storage_of(config.quantization_config, config.family)
         except NotCovered as gap:
-            builder.gaps.append(f"{gap}; the ops are checked as for a dequantised copy")
+            gaps.append(f"{gap}; the ops are checked as for a dequantised copy")
+    elif options.quantize_activations:
+        raise InvalidInput(f"quant is {ACTIVATIONS}, and the weights are float; expected a format, as in int4-a8")
+    sizes = options.block_size, max_position
+    builder = LayerBuilder(config, dtype, options.state_dtype, options.shard, *sizes, common, bool(storage), gaps)
 
-    plans = plan_layers(config, options.quant, stored)
-    head_scheme: Any = stored("lm_head") if stored and not config.tie_word_embeddings else None
+    choice = QuantChoice(storage, config.has_vision_tower, options.quant, options.quantize_activations)
+    plans = plan_layers(config, choice.of_layer_op)
+    head_quant = options.head_quant or (None if config.tie_word_embeddings else choice.stored(["lm_head"]))
     try:
         made: dict[LayerPlan, Specs] = {plan: builder.layer(plan) for plan in dict.fromkeys(plans)}
-        head = builder.linear(config.hidden_size, config.vocab_size, head_scheme)
+        head = builder.linear(config.hidden_size, config.vocab_size, head_quant)
     except ValidationError as error:
         raise InvalidInput(f"the config describes an impossible {error.title}: {explain(error)}") from None
     if options.shard.ep_size > 1 and not config.num_experts:
@@ -126,7 +139,7 @@ def derive(config: Config, options: Options) -> ModelSpecs:
         layers=tuple(dict(made[plan]) for plan in plans),
         final={"final_norm": builder.norm(), "head": head},
         not_covered=tuple(dict.fromkeys(builder.gaps)),
-        notes=_notes(config, options),
+        notes=(*_notes(config, options), *choice.notes()),
     )
 
 

@@ -85,7 +85,7 @@ def test_a_damaged_checkpoint_is_named(cpu, tmp_path):
     for change, error, message in [
         ({"intermediate_size": 40}, hal.InvalidInput, r"has shape \[6, 96, 64\]; the config implies \[6, 80, 64\]"),
         ({"num_hidden_layers": 3}, hal.InvalidInput, "has no tensor layers.2"),
-        ({"quantization_config": {"quant_method": "fp8"}}, hal.Unsupported, "fp8"),
+        ({"quantization_config": {"quant_method": "hqq"}}, hal.Unsupported, "hqq"),
         ({"model_type": "mixtral"}, hal.Unsupported, "GraniteMoeForCausalLM"),
     ]:
         config.write_text(json.dumps(fields | change))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import hal
-from hal.models._runner.loader import Loader, Specs, rows_of, widened
+from hal.models._runner.loader import Loader, Specs, widened
 
 
 class Attention:
@@ -24,7 +24,7 @@ class Attention:
         if spec.has_bias:
             biases = {module: _bias(load, module, rows) for module, rows in heights.items()}
             vectors["bias"] = torch.cat([biases[module][own.start : own.stop] for module, own in blocks])
-        rows = [rows_of(matrices[module], own) for module, own in blocks]
+        rows = [matrices[module].rows(own) for module, own in blocks]
         self.qkv = load.projection(f"{name}.qkv", specs["qkv"], rows, **vectors)
 
         sinks = None

@@ -7,31 +7,39 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hal import InvalidInput
-from hal.formats.format import FLOAT
-from hal.formats.int8 import W8A16
-from hal.formats.matrix import Matrix
 from hal.models._runner.weight_files import WeightFiles
+from hal.models._stored_quant import Storage
+from hal.models._stored_quant.matrix import StoredMatrix
+from hal.models._stored_quant.module import StoredModule
+from hal.models._stored_quant.names import aliases
 
-# Stored beside the weights, and no part of them. The cache's scales matter only to a quantised cache.
-_NO_WEIGHT = re.compile(r"\.(inv_freq|weight_shape|[qkv]_scale|kv_scale|[kv]_cache\.scale)$")
+# Stored beside the weights, and no part of them. Static scales of activations are never used.
+_NO_WEIGHT = re.compile(
+    r"\.(inv_freq|weight_shape|q_scale|prob_scale|[kv]_scale|kv_scale|[kv]_cache\.scale)$"
+    r"|[._](input_scale|input_global_scale|input_zero_point|activation_scale)$"
+)
+_WEIGHT_SUFFIXES = ("", ".weight", ".weight_packed", ".qweight", "_blocks")
 
 
 class Checkpoint:
     """Tensors go by their names in the text model, as "layers.0.mlp.gate.weight"."""
 
-    def __init__(self, files: WeightFiles) -> None:
-        self.folder = files.folder
+    def __init__(self, files: WeightFiles, storage: Storage | None, has_vision_tower: bool) -> None:
+        self.folder, self._storage, self._has_vision_tower = files.folder, storage, has_vision_tower
         self._open: dict[Path, Any] = {}
         self._stored = self._locate(files)
         self._unread = {name for name in self._stored if not _NO_WEIGHT.search(name)}
+        self._skipped: set[str] = set()
         self.release()
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
+
     def holds(self, module: str) -> bool:
-        return any(module + suffix in self._stored for suffix in ("", ".weight", ".weight_packed"))
+        return any(module + suffix in self._stored for suffix in _WEIGHT_SUFFIXES)
 
     def choose(self, prefix: str, modules: Sequence[str]) -> str:
         """The full name of the first of `modules` that is stored. With none, the first is named in the later error."""
@@ -42,34 +50,29 @@ class Checkpoint:
         if name not in self._stored:
             raise InvalidInput(f"the checkpoint in {self.folder} has no tensor {name}")
         path, stored_name = self._stored[name]
-        return self._file(path).get_tensor(stored_name)
+        try:
+            return self._file(path).get_tensor(stored_name)
+        except AttributeError as error:  # the dtypes of fp4 codes and e8m0 scales
+            raise InvalidInput(f"{stored_name} has a dtype that needs a newer torch: {error}") from None
 
     def floats(self, name: str, *shape: int) -> Tensor:
-        tensor = self._read(name, shape)
+        tensor = self.read(name, shape)
         if not _is_float(tensor):
             raise InvalidInput(f"{name} is {tensor.dtype}; expected floats of 16 bits or more")
         return tensor
 
-    def matrix(self, module: str, *shape: int) -> Matrix:
-        """A module's weight, in float or in either int8 layout of compressed-tensors."""
+    def matrix(self, module: str, *shape: int, transposed: bool = False) -> StoredMatrix:
+        """A module's [..., out, in] weight. A float one is taken as that, whatever the config says."""
         name = self.weight_name(module)
-        if f"{name}_packed" in self._stored:
-            words = self._read(f"{name}_packed", (*shape[:-1], -(-shape[-1] // 4)))
-            values = (words.view(torch.uint8)[..., : shape[-1]] ^ 128).view(torch.int8)  # stored plus 128
-        else:
-            values = self._read(name, shape)
-            if _is_float(values):
-                return Matrix(FLOAT, {"values": values})
-            if values.dtype is not torch.int8:
-                raise InvalidInput(f"{name} is {values.dtype}; expected int8, or floats of 16 bits or more")
-        if f"{name}_zero_point" in self._stored and self._read(f"{name}_zero_point").any():
-            raise InvalidInput(f"{name}_zero_point is not zero; expected symmetric int8, as the config says")
-        scale = self._read(f"{name}_scale")
-        if scale.numel() == 1:
-            scale = scale.reshape(1).expand(shape[:-1])
-        else:
-            scale = self.floats(f"{name}_scale", *shape[:-1], 1)[..., 0]
-        return Matrix(W8A16, {"values": values, "scale": scale})
+        if not self.holds(module) or (name in self and _is_float(self.peek(name))):
+            if transposed:
+                return StoredMatrix.of_floats(self.read(name, (*shape[:-2], shape[-1], shape[-2])).mT)
+            return StoredMatrix.of_floats(self.read(name, shape))
+        storage, names = self._storage, aliases(module, self._has_vision_tower)
+        if storage is None or (layout := storage.layout_of(names) or storage.usual) is None:
+            found = self.peek(name).dtype if name in self else "packed"
+            raise InvalidInput(f"{name} is {found}, in no format that the config names; expected 16 bits or more")
+        return layout.read(StoredModule(self, module, name, shape, transposed), layout)
 
     def weight_name(self, module: str) -> str:
         """Stacked experts are parameters, and not modules with a weight."""
@@ -77,18 +80,19 @@ class Checkpoint:
 
     def skip(self, module: str) -> None:
         """Note that another rank reads this module."""
-        suffixes = ("", "_packed", "_scale", "_zero_point")
-        self._unread.difference_update(f"{module}.weight{suffix}" for suffix in suffixes)
+        self._skipped.add(module)
 
     def unread(self, *prefixes: str) -> list[str]:
         """The tensors that start with one of `prefixes`, that hold anything, and that nothing has read."""
-        return sorted(name for name in self._unread if name.startswith(prefixes) and self.peek(name).numel())
+        names = [name for name in self._unread if name.startswith(prefixes)]
+        own = [name for name in names if name.rpartition(".")[0] not in self._skipped]
+        return sorted(name for name in own if self.peek(name).numel())
 
     def release(self) -> None:
         """Unmap the files, so that pages which have been copied stop counting as this process's memory."""
         self._open.clear()
 
-    def _read(self, name: str, shape: Sequence[int] | None = None) -> Tensor:
+    def read(self, name: str, shape: Sequence[int] | None = None) -> Tensor:
         tensor = self.peek(name)
         if shape is not None and tensor.shape != tuple(shape):
             stored_name = self._stored[name][1]
@@ -121,11 +125,6 @@ class Checkpoint:
             except (SafetensorError, OSError) as error:
                 raise InvalidInput(f"{path} is missing, cut short or damaged: {error}") from None
         return self._open[path]
-
-
-def as_floats(matrix: Matrix) -> Tensor:
-    """The weights that a matrix stands for. Float ones are neither copied nor widened."""
-    return matrix.values if matrix.format is FLOAT else matrix.decode()
 
 
 def _is_float(tensor: Tensor) -> bool:

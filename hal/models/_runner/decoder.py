@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 import hal
+from hal.models._memory import tensor_bytes
 from hal.models._runner.attention import Attention
 from hal.models._runner.deltanet import DeltaNet
 from hal.models._runner.feed_forward import DenseBlock, SparseBlock
@@ -87,10 +87,11 @@ class Decoder:
 
     @property
     def expert_bytes(self) -> int:
-        """The size of the routed experts' matrices on this rank."""
+        """The size of the routed experts' matrices on this rank, with their scales."""
         blocks = [layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, SparseBlock)]
-        matrices = [block.moe.spec.tensors()[name] for block in blocks for name in ("w13", "w2")]
-        return sum(math.prod(matrix.shape) * matrix.dtype.itemsize for matrix in matrices)
+        tensors = [pair for block in blocks for pair in block.moe.spec.tensors().items()]
+        size = self.specs.dtype.itemsize
+        return sum(tensor_bytes(weight, size) for name, weight in tensors if name.startswith(("w13", "w2")))
 
     def new_cache(self, num_blocks: int, num_slots: int) -> list[Any]:
         """For each layer, `num_blocks` blocks of keys and values, or the delta-net states of `num_slots` sequences."""

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import hal
-from hal.formats.matrix import Matrix
-from hal.models._runner.loader import Loader, Specs, rows_of, widened
+from hal.models._runner.loader import Loader, Specs, widened
+from hal.models._stored_quant.matrix import StoredMatrix
 
 
 class DeltaNet:
@@ -24,7 +24,8 @@ class DeltaNet:
 
         rows = _projections(load, name, spec, whole["output"].out_features)
         self.input = load.projection(f"{name}.input", specs["delta_input"], [b for of in "qkvz" for b in rows[of]])
-        self.gates = load.projection(f"{name}.gates", specs["delta_gates"], [*rows["a"], *rows["b"]])
+        gates = [StoredMatrix.of_floats(block.floats()) for of in "ab" for block in rows[of]]
+        self.gates = load.projection(f"{name}.gates", specs["delta_gates"], gates)
         conv = load.vector(f"{name}.conv1d.weight", sum(spec.widths), 1, spec.conv_size)[:, 0].split(list(spec.widths))
         own_conv = [part[own.start : own.stop] for part, own in zip(conv, (keys, keys, values), strict=True)]
         self.deltanet: hal.DeltaNet = load.backend.build(
@@ -44,7 +45,7 @@ class DeltaNet:
         return self.output(self.norm(mixed, gate=z.unflatten(1, mixed.shape[1:])).flatten(1))
 
 
-def _projections(load: Loader, name: str, spec: hal.DeltaNetSpec, hidden: int) -> dict[str, list[Matrix]]:
+def _projections(load: Loader, name: str, spec: hal.DeltaNetSpec, hidden: int) -> dict[str, list[StoredMatrix]]:
     """This rank's blocks of rows for each of q, k, v, z, b and a."""
     key_width, _, value_width = spec.widths
     heights = (
@@ -67,7 +68,7 @@ def _projections(load: Loader, name: str, spec: hal.DeltaNetSpec, hidden: int) -
         for part, start in zip(parts, starts, strict=False):
             size = heights[part] // groups
             if grouped:
-                rows[part] = [rows_of(matrix, range(size), (group * starts[-1] + start) // groups) for group in own]
+                rows[part] = [matrix.rows(range(size), (group * starts[-1] + start) // groups) for group in own]
             else:
-                rows[part] = [rows_of(matrix, widened(own, size), start)]
+                rows[part] = [matrix.rows(widened(own, size), start)]
     return rows

@@ -15,12 +15,14 @@ from hal.core.types import FLOAT_DTYPES
 from hal.models._config import Config
 from hal.models._hub import ModelName
 from hal.models._parse import load_config
-from hal.models._runner.checkpoint import Checkpoint, as_floats
+from hal.models._runner.checkpoint import Checkpoint
 from hal.models._runner.decoder import Decoder, Layer
 from hal.models._runner.loader import Loader
 from hal.models._runner.ranks import Ranks
 from hal.models._runner.weight_files import find_weights
 from hal.models._specs import ModelSpecs, Options, derive, parse_options
+from hal.models._stored_quant import storage_of
+from hal.models._stored_quant.matrix import StoredMatrix
 
 Progress = Callable[[Sequence[int]], Iterable[int]]
 _OUTSIDE_TEXT_MODEL = re.compile(r"visual\.|vision_tower\.|multi_modal_projector\.|mtp")
@@ -34,6 +36,7 @@ def load(
     dtype: torch.dtype | str | None = None,
     state_dtype: torch.dtype | str | None = None,
     quant: hal.QuantSpec | str | None = None,
+    head_quant: hal.QuantSpec | str | None = None,
     calibration: Sequence[int] = (),
     capture: bool = False,
     max_tokens: int = 512,
@@ -49,24 +52,24 @@ def load(
     """
     backend, ranks, config = backend or hal.get_backend(), ranks or Ranks(), load_config(model)
     sizes = {"max_tokens": max_tokens, "max_position": max_position, "block_size": block_size}
-    options = parse_options(
-        dtype=dtype, state_dtype=state_dtype, quant=quant, shard=ranks.shard, capture=capture, **sizes
-    )
+    formats = {"dtype": dtype, "state_dtype": state_dtype, "quant": quant, "head_quant": head_quant}
+    options = parse_options(shard=ranks.shard, capture=capture, **formats, **sizes)
     specs = derive(config, options)
     if specs.not_covered:
         raise hal.Unsupported(f"no op covers these parts of {model}: {'; '.join(specs.not_covered)}")
     sample = _calibration_sample(calibration, config, options, specs)
 
-    checkpoint = Checkpoint(find_weights(model))
+    storage = storage_of(config.quantization_config, config.family) if config.quantization_config else None
+    checkpoint = Checkpoint(find_weights(model), storage, config.has_vision_tower)
     embeddings = "lm_head" if specs.tied_embeddings and not checkpoint.holds("embed_tokens") else "embed_tokens"
     stored = checkpoint.matrix(embeddings, specs.vocab_size, specs.hidden_size)
     if not (options.dtype or config.dtype) and stored.values.dtype in FLOAT_DTYPES.values():
         specs = derive(config, options.model_copy(update={"dtype": stored.values.dtype}))
-    loader = Loader(backend, checkpoint, config.family, ranks, specs.dtype, quantize=quant is not None)
-    table = loader.copy(as_floats(stored), specs.dtype)
+    loader = Loader(backend, checkpoint, config.family, ranks, specs.dtype, quantize=options.quant is not None)
+    table = loader.copy(stored.floats(), specs.dtype)
     del stored
 
-    head, tied = _head(loader, specs, table)
+    head, tied = _head(replace(loader, quantize=options.head_quant is not None), specs, table)
     decoder = Decoder(
         backend=backend,
         ranks=ranks,
@@ -101,8 +104,10 @@ def _head(load: Loader, specs: ModelSpecs, embeddings: Tensor) -> tuple[hal.Line
     spec = specs.final["head"]
     if not specs.tied_embeddings or load.checkpoint.holds("lm_head"):
         stored = load.checkpoint.matrix("lm_head", *embeddings.shape)
-        if not (specs.tied_embeddings and torch.equal(as_floats(stored).to(embeddings), embeddings)):
+        if not (specs.tied_embeddings and torch.equal(stored.floats().to(embeddings), embeddings)):
             return load.projection("head", spec, [stored]), False
+    if load.quantize:  # the embeddings stay in float beside it
+        return load.projection("head", spec, [StoredMatrix.of_floats(embeddings)]), False
     return load.backend.build(spec, weight=embeddings), True
 
 

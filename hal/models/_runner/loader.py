@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
@@ -13,12 +14,13 @@ from torch import Tensor
 import hal
 from hal.formats.format import FLOAT
 from hal.formats.matrix import Matrix
-from hal.formats.registry import FORMATS
 from hal.models._family import Family
-from hal.models._runner.checkpoint import Checkpoint, as_floats
+from hal.models._layers import column_block
+from hal.models._runner.checkpoint import Checkpoint
 from hal.models._runner.ranks import Ranks
+from hal.models._stored_quant.matrix import StoredMatrix, common_format
 
-Rows = Sequence[Matrix]  # blocks of rows that make one matrix
+Rows = Sequence[StoredMatrix]  # blocks of rows that make one matrix
 Specs = Mapping[str, Any]  # a layer's, by role
 
 
@@ -41,11 +43,15 @@ class Loader:
     def vector(self, name: str, *shape: int) -> Tensor:
         return self.copy(self.checkpoint.floats(name, *shape))
 
+    def channels(self, size: int, quant: hal.QuantSpec | None) -> range:
+        """This rank's share of an intermediate size, as its spec has it."""
+        return self.ranks.shard.channels(size, column_block(quant))
+
     def norm(self, module: str, spec: hal.NormSpec) -> hal.Norm:
         return self.backend.build(spec, weight=self.vector(f"{module}.weight", spec.size))
 
     def projection(self, name: str, spec: hal.LinearSpec | hal.QKVSpec, rows: Rows, **vectors: Tensor | None) -> Any:
-        quant, as_stored = self._quant(spec.quant, [rows])
+        quant, as_stored = self._quant(name, spec.quant, [rows])
         tensors = self._stack([rows], quant if as_stored else None).expert(0).named("weight")
         tensors |= {key: value for key, value in vectors.items() if value is not None}
         spec = spec.replace(quant=quant)
@@ -55,14 +61,14 @@ class Loader:
 
     def output(self, module: str, spec: hal.LinearSpec, whole: hal.LinearSpec, own: range) -> Any:
         """A mixer's last projection, of which this rank holds the columns `own`."""
-        weight = self.checkpoint.matrix(module, whole.out_features, whole.in_features).columns(own.start, own.stop)
+        weight = self.checkpoint.matrix(module, whole.out_features, whole.in_features).columns(own)
         bias = self.vector(f"{module}.bias", whole.out_features) if whole.has_bias else None
         return self.projection(module, spec, [weight], bias=bias if spec.has_bias else None)
 
     def experts(
         self, name: str, spec: hal.ExpertsSpec, w13: Sequence[Rows], w2: Sequence[Rows], **biases: Tensor
     ) -> Any:
-        spec, tensors = self._experts(spec, w13, w2, biases, self.inputs.pop(name, None))
+        spec, tensors = self._experts(name, spec, w13, w2, biases, self.inputs.pop(name, None))
         return self._built(name, spec, tensors)
 
     def moe(
@@ -82,9 +88,9 @@ class Loader:
             own = self.ranks.shard.experts(spec.experts.num_experts)
             places = [own.index(expert) if expert in own else -1 for expert in range(spec.experts.num_experts)]
             others["expert_map"] = torch.tensor(places, device=self.backend.device)
-        experts, matrices = self._experts(spec.experts, *routed, others, x, routing)
+        experts, matrices = self._experts(name, spec.experts, *routed, others, x, routing)
         if spec.shared and shared:
-            one, found = self._experts(spec.parts()["shared"], [shared[0]], [shared[1]], {}, x)
+            one, found = self._experts(name, spec.parts()["shared"], [shared[0]], [shared[1]], {}, x)
             matrices |= {f"shared_{key}": value[0] for key, value in found.items()}
             spec = spec.replace(shared=spec.shared.model_copy(update={"quant": one.quant}))
         groups = {"tp_group": self.ranks.tp_group, "ep_group": self.ranks.ep_group}
@@ -92,6 +98,7 @@ class Loader:
 
     def _experts(
         self,
+        name: str,
         spec: Any,
         w13: Sequence[Rows],
         w2: Sequence[Rows],
@@ -99,37 +106,48 @@ class Loader:
         calibration: Tensor | None,
         routing: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[hal.ExpertsSpec, dict[str, Tensor]]:
-        quant, as_stored = self._quant(spec.quant, [*w13, *w2])
+        quant, as_stored = self._quant(name, spec.quant, [*w13, *w2])
         spec, stored = spec.replace(quant=quant), quant if as_stored else None
         tensors = self._stack(w13, stored).named("w13") | self._stack(w2, stored).named("w2") | others
         if quant and not as_stored:
             tensors = hal.quantize(spec, tensors, calibration=calibration, routing=routing)
         return spec, tensors
 
-    def _quant(self, wanted: hal.QuantSpec | None, matrices: Sequence[Rows]) -> tuple[hal.QuantSpec | None, bool]:
-        """The format in which an op runs, and whether all its matrices are stored in it."""
-        if wanted is None or self.calibrating:
+    def _quant(
+        self, name: str, wanted: hal.QuantSpec | None, matrices: Sequence[Rows]
+    ) -> tuple[hal.QuantSpec | None, bool]:
+        """The format in which an op runs, and whether it holds the stored codes. The tensors overrule the config."""
+        if self.calibrating:
             return None, False
-        # Formats that differ only in their activations, as w8a8 and w8a16 do, store the same tensors.
-        grids = FORMATS[wanted.scheme].grids.items() if wanted.scheme in FORMATS else {}.items()
-        as_stored = all(block.format.grids.items() <= grids for blocks in matrices for block in blocks)
-        return wanted if as_stored or self.quantize else None, as_stored
+        if wanted and _fit(matrices, wanted):
+            return wanted, True
+        if self.quantize:
+            return wanted, False
+        stored = {block.quant for blocks in matrices for block in blocks}
+        if common := common_format(stored):
+            for quant in (common, common.finer()):
+                if _fit(matrices, quant):
+                    return quant, True
+        if wanted and any(stored):
+            warnings.warn(f"{name} is decoded to float: no one format holds its matrices", stacklevel=1)
+        return None, False
 
     def _stack(self, matrices: Sequence[Rows], stored: hal.QuantSpec | None) -> Matrix:
         """[matrices, out, in] on the device: in the format in which they are `stored`, or else as floats."""
-        first, device = matrices[0][0], self.backend.device
         bounds = list(accumulate((block.shape[0] for block in matrices[0]), initial=0))
-        shape = (len(matrices), bounds[-1], first.shape[1])
-        weight_format, float_dtype = (first.format, torch.float32) if stored else (FLOAT, self.dtype)
+        shape = (len(matrices), bounds[-1], matrices[0][0].shape[1])
+        weight_format, float_dtype = (stored._format, _scale_dtype(matrices)) if stored else (FLOAT, self.dtype)
         parts = {
-            role: torch.empty(grid.shape(shape), dtype=grid.dtype or float_dtype, device=device)
+            role: torch.empty(grid.shape(shape), dtype=grid.dtype or float_dtype, device=self.backend.device)
             for role, grid in weight_format.grids.items()
+            if role != "smooth"
         }
         stack = Matrix(weight_format, parts)
         for index, blocks in enumerate(matrices):
             for block, (start, stop) in zip(blocks, pairwise(bounds), strict=True):
+                source = block.read(stored).parts if stored else {"values": block.floats()}
                 for role, target in stack.expert(index).rows(start, stop).parts.items():
-                    target.copy_(block.parts[role] if stored else as_floats(block))
+                    target.copy_(source[role])
         return stack
 
     def _built(self, name: str, spec: hal.Spec[Any], arguments: dict[str, Any]) -> Any:
@@ -147,6 +165,15 @@ def widened(heads: range, size: int) -> range:
     return range(heads.start * size, heads.stop * size)
 
 
-def rows_of(matrix: Matrix, own: range, start: int = 0) -> Matrix:
-    """The rows `own` of those that begin at `start`."""
-    return matrix.rows(start + own.start, start + own.stop)
+def _fit(matrices: Sequence[Rows], quant: hal.QuantSpec) -> bool:
+    """Whether `quant` holds each matrix exactly, with its blocks joined."""
+    rows = quant._format.grids["scale"].rows
+    aligned = all(rows and block.shape[0] % rows == 0 for blocks in matrices for block in blocks[:-1])
+    return aligned and all(block.fits(quant) for blocks in matrices for block in blocks)
+
+
+def _scale_dtype(matrices: Sequence[Rows]) -> torch.dtype:
+    """That of the file's float scales if they agree, since int4 has too many to widen."""
+    dtypes = {block.grids[role].dtype for blocks in matrices for block in blocks for role in block.grids}
+    floats = {dtype for dtype in dtypes if dtype.is_floating_point}
+    return floats.pop() if floats in ({torch.float16}, {torch.bfloat16}) else torch.float32
