@@ -71,9 +71,9 @@ def test_strict_graph_and_dtype_decide_the_answer():
 
 
 @pytest.mark.parametrize("quant", ["fp8", "int4"])
-def test_schemes_with_no_kernel_are_refused_by_name(quant):
-    report = check(QWEN, hal.get_backend("cpu"), quant=quant)
-    assert not report and f"quant is {quant}" in str(report)
+def test_a_format_that_a_kernel_does_not_claim_falls_back_by_name(quant):
+    experts = op(check(QWEN, ACME, quant=quant), "moe").support.parts["experts"]
+    assert experts.kernel == "portable" and f"quant is {quant}" in " ".join(experts.reasons)
 
 
 def test_every_rank_of_an_uneven_split_is_checked():
@@ -252,7 +252,7 @@ def test_an_int8_checkpoint_is_checked_module_by_module():
 def test_the_command_exits_0_1_and_2(run, config):
     code, out, _ = run("check", config.parent, "--backend", "reference", "--json")
     assert code == 0 and CheckReport.model_validate_json(out).family == "qwen3_moe"
-    assert run("check", config, "--backend", "reference", "--quant", "fp8")[0] == 1
+    assert run("check", config, "--backend", "ascend", "--chip", "a2", "--strict", "--quant", "fp8")[0] == 1
     assert run("check", config, "--backend", "nobody")[0] == 2
     assert run("check", config, "--chip", "h100")[0] == 2
     code, _, err = run("check", config.parent / "absent")
