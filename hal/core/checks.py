@@ -1,5 +1,6 @@
 """Argument checks. Each error names the argument, what came and what was expected."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -7,11 +8,13 @@ import torch
 from torch import Tensor
 
 from hal.core.errors import InvalidInput
+from hal.core.graph.state import can_read
 from hal.core.spec import Weight
 from hal.core.types import FLOAT_DTYPES, dtype_name
 
 FLOATS = tuple(FLOAT_DTYPES.values())
 INTEGERS = (torch.int32, torch.int64)
+_LEAST_NORMAL = torch.finfo(torch.float32).tiny
 
 
 def check(
@@ -52,6 +55,18 @@ def check_weights(
     return {name: _check_weight(name, value, expected[name], device) for name, value in given.items()}
 
 
+def check_divisor(name: str, value: Any, shape: Sequence[Any], device: torch.device) -> Tensor:
+    """Scales that values are divided by, as float32. One number stands for all of them."""
+    if isinstance(value, int | float):
+        value = torch.tensor(float(value), dtype=torch.float32, device=device)
+    if isinstance(value, Tensor) and value.numel() in (1, math.prod(shape)):
+        value = value.reshape(()).expand(*shape) if value.numel() == 1 else value.squeeze()
+    scales = check(name, value, shape, FLOATS, device).float().contiguous()
+    if can_read(scales) and (wrong := [x for x in scales.flatten().tolist() if not _LEAST_NORMAL <= x < math.inf]):
+        raise InvalidInput(f"{name} holds {wrong[0]}; expected positive, finite scales")
+    return scales
+
+
 def for_kernel(value: Tensor, weight: Weight) -> Tensor:
     if weight.kind == "matrix":
         return value
@@ -59,6 +74,8 @@ def for_kernel(value: Tensor, weight: Weight) -> Tensor:
 
 
 def _check_weight(name: str, value: Any, weight: Weight, device: torch.device) -> Tensor:
+    if weight.is_divisor:
+        return check_divisor(name, value, weight.shape, device)
     dtypes: tuple[torch.dtype, ...] = INTEGERS if weight.kind == "index" else FLOATS
     if weight.dtype:
         dtypes = (weight.dtype,)

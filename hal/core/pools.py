@@ -52,6 +52,10 @@ class Pool(FixedTensors):
         """The pool that a compiled graph means by these: this one, unless the compiler made copies."""
         if list(map(Tensor.data_ptr, tensors)) == list(map(Tensor.data_ptr, self._tensors)):
             return self
+        return self._with(*tensors)
+
+    def _with(self: PoolT, *tensors: Tensor) -> PoolT:
+        """A pool like this one over other tensors."""
         return type(self)(*tensors)
 
 

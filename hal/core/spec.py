@@ -53,6 +53,7 @@ class Weight:
     required: bool = True
     index_range: tuple[int, int] | None = None
     alias: str = ""  # the name of another dtype, whose bytes are viewed as `dtype`
+    is_divisor: bool = False  # it is positive and finite, and one number may stand for all of it
 
 
 class Spec(Model, Generic[OpT]):

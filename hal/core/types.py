@@ -40,6 +40,7 @@ Positive = Annotated[float, Field(gt=0)]
 ModelT = TypeVar("ModelT", bound="Model")
 Scalar = bool | int | float | str | None
 CacheLayout = Literal["token_major", "head_major", "key_transposed", "stacked", "strided"]  # see KVCache
+CacheDType = Literal["fp8", "int8"]
 
 
 class Model(BaseModel):

@@ -69,6 +69,10 @@ class Sample(Generic[SpecT]):
         formats = [weight.format for weight in self.spec.tensors().values() if isinstance(weight, MatrixPart)]
         return max(formats, key=lambda each: each.rounding_unit, default=FLOAT)
 
+    def pool_step(self) -> float:
+        """How far apart, over their size, right kernels may store a value that lies between two codes."""
+        return 0.0
+
     def weight(self, name: str, weight: Weight) -> Tensor:
         """One of the spec's tensors, scaled so that activations stay near 1."""
         shape = [length or VOCABULARY for length in weight.shape]
@@ -157,6 +161,10 @@ class BatchSample(Sample[SpecT]):
     def written(self, name: str, sequences: Sequences) -> tuple[Tensor, ...]:
         """An index of what the step writes in one of the pool's tensors."""
         return sequences.written_blocks() if self.block_size else sequences.written_states()
+
+    def decoded(self, pools: Tensors) -> Tensors:
+        """The values that a pool's tensors stand for."""
+        return pools
 
     def new_pool(self, op: Any, entries: int) -> Any:
         """A pool laid out as the op wants it."""

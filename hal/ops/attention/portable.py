@@ -67,7 +67,7 @@ class PortableAttention(AttentionKernel):
                 visible = visible & (index >= ends[:, :, None] - spec.window)
             # Unused slots may hold NaN, and read as zeros at slot -1.
             slots = torch.where(visible.any(1), tables[:, index // size].long() * size + index % size, -1)
-            k, v = (x.float().unflatten(0, (n, -1)).transpose(1, 2) for x in cache.read(slots.flatten()))
+            k, v = (x.float().unflatten(0, (n, -1)).transpose(1, 2) for x in cache._decoded(slots.flatten()))
             scores = (grouped.flatten(2, 3) @ k.mT).unflatten(2, (-1, m))
             if spec.softcap:
                 scores = spec.softcap * (scores / spec.softcap).tanh()

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from hal.core.batch import Batch
 from hal.core.spec import SpecT, Weight
-from hal.ops.attention.cache import KVCache, allocate
+from hal.ops.attention.cache import SCALES, KVCache, allocate
+from hal.ops.attention.cache_codes import decode, encode_fp8, encode_int8
 from hal.ops.attention.spec import AttentionSpec
 from hal.ops.sample import Baselines, BatchSample, Cost, Run, Shape, Step, Tensors
 from hal.ops.sample_sequences import Sequences
@@ -20,6 +21,9 @@ _TRIAL_WINDOW = 32  # shorter than a trial's sequences, or it would hide nothing
 # Decode steps as (sequences, keys in each), then the length of a prompt.
 _STEPS, _PROMPT = ((1, 128), (1, 2048), (16, 2048)), 1024
 _TINY_STEPS, _TINY_PROMPT = ((2, 40),), 24
+_STATIC_SCALES = {"k_scale": 0.037, "v_scale": 0.021}
+_FP8_NAN = 0x7F
+_CODE_STEPS = {None: 0.0, "fp8": 1 / 8, "int8": 1 / 32}  # the largest of a row is about 4 times its RMS
 
 
 class CacheSample(BatchSample[SpecT]):
@@ -39,11 +43,38 @@ class CacheSample(BatchSample[SpecT]):
         return blocks, self.block_size, self.attention.num_kv_heads, self.attention.head_dim
 
     def new_pool(self, op: Any, entries: int) -> KVCache:
-        cache = allocate(self.attention.cache_layout or "token_major", self.cache_shape(entries), self.dtype, op.device)
-        return self.wrap(op, {"k": cache.k, "v": cache.v})
+        layout, dtype = self.attention.cache_layout or "token_major", self.attention._stored_dtype
+        return self.wrap(op, allocate(layout, self.cache_shape(entries), dtype, op.device))
 
     def wrap(self, op: Any, tensors: Tensors) -> KVCache:
-        return KVCache(**tensors)
+        static = SCALES if self.attention.cache_dtype == "fp8" else ()
+        return KVCache(**tensors, **{name: self.static_scale(name).to(op.device) for name in static}, dtype=self.dtype)
+
+    def static_scale(self, name: str) -> Tensor:
+        """Of an fp8 cache. They are fixed, so that every op's sample agrees, and differ from head to head."""
+        return _STATIC_SCALES[name] * (1 + torch.arange(self.attention.num_kv_heads, dtype=torch.float32) % 5 * 0.7)
+
+    def encoded(self, values: Tensors) -> Tensors:
+        """The pool that holds these keys and values. NaN becomes the NaN code of fp8, or a NaN scale."""
+        if self.attention.cache_dtype is None:
+            return values
+        pools = {}
+        for name, rows in values.items():
+            if self.attention.cache_dtype == "int8":
+                pools[name], pools[f"{name}_scale"] = encode_int8(rows)
+            else:
+                codes = encode_fp8(rows, self.static_scale(f"{name}_scale").to(rows.device))
+                pools[name] = codes.masked_fill_(rows.isnan(), _FP8_NAN)
+        return pools
+
+    def decoded(self, pools: Tensors) -> Tensors:
+        if self.attention.cache_dtype is None:
+            return pools
+        scales = {name: self.static_scale(name).to(pools["k"].device) for name in SCALES} | pools
+        return {name: decode(pools[name], scales[f"{name}_scale"]) for name in ("k", "v")}
+
+    def pool_step(self) -> float:
+        return _CODE_STEPS[self.attention.cache_dtype]
 
 
 class AttentionSample(CacheSample[AttentionSpec]):
@@ -56,6 +87,8 @@ class AttentionSample(CacheSample[AttentionSpec]):
         return self.spec
 
     def weight(self, name: str, weight: Weight) -> Tensor:
+        if name in SCALES:
+            return self.static_scale(name)
         return self.random.normal(self.spec.num_heads)  # the sinks, as large as scores
 
     def inputs(self, tokens: int, source: str = "") -> Tensors:
@@ -71,7 +104,7 @@ class AttentionSample(CacheSample[AttentionSpec]):
         cached = sequences.cached_slots()
         for pool in pools.values():
             pool.flatten(0, 1)[cached] = self.rows(len(cached), *shape[2:])
-        return pools
+        return self.encoded(pools)
 
     def wrap(self, op: Any, tensors: Tensors) -> KVCache:
         return op.wrap_cache(**tensors)
@@ -110,7 +143,7 @@ class AttentionSample(CacheSample[AttentionSpec]):
     def baselines(self, op: Any, weights: Tensors, arguments: tuple[Any, ...]) -> Baselines:
         """For a decode step or whole prompts. SDPA is given its keys contiguous, for nothing."""
         spec, (q, cache, batch) = self.spec, arguments
-        k, v = (_by_head(pool, batch) for pool in (cache.k, cache.v))
+        k, v = _by_head(cache, batch)
         if batch.decode_only:
             # A KV head's query heads as rows: on a CPU this is many times faster than SDPA's own grouped-query mode.
             folded = q.view(len(q), spec.num_kv_heads, -1, spec.head_dim)
@@ -124,6 +157,8 @@ class AttentionSample(CacheSample[AttentionSpec]):
         return {"SDPA": causal}
 
 
-def _by_head(pool: Tensor, batch: Batch) -> Tensor:
-    """[sequences, heads, keys, dim], for sequences of one length."""
-    return pool[batch.block_table.long()].flatten(1, 2)[:, : batch.max_kv_len].transpose(1, 2).contiguous()
+def _by_head(cache: KVCache, batch: Batch) -> list[Tensor]:
+    """Keys and values as [sequences, heads, keys, dim], for sequences of one length."""
+    index, size = torch.arange(batch.max_kv_len, device=cache.k.device), cache.block_size
+    slots = batch.block_table[:, index // size].long() * size + index % size
+    return [rows.unflatten(0, slots.shape).transpose(1, 2).contiguous() for rows in cache.read(slots.flatten())]

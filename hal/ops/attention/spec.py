@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, ClassVar, get_args
 
+import torch
 from pydantic import model_validator
 from torch import Tensor
 
@@ -14,14 +15,19 @@ from hal.core.graph.compiling import find, is_tracing, trace
 from hal.core.kernel import Kernel
 from hal.core.op import KernelT, Op
 from hal.core.spec import DTYPE, FLAG, Option, Options, Spec, SpecT, Weight
-from hal.core.types import CacheLayout, Count, DType, Positive, Scalar
-from hal.ops.attention.cache import KVCache, allocate, store
+from hal.core.types import CacheDType, CacheLayout, Count, DType, Positive, Scalar
+from hal.ops.attention.cache import SCALES, KVCache, allocate, store
+from hal.ops.attention.cache_codes import CODE_DTYPES
 
 if TYPE_CHECKING:
     from hal.core.capabilities import Capabilities
 
 CACHE_SIZES = ("num_heads", "num_kv_heads", "heads_per_kv_head", "head_dim", "block_size", "max_tokens")
-CACHE_OPTIONS = {"dtype": DTYPE, "cache_layout": Option("token_major", get_args(CacheLayout), superset="strided")}
+CACHE_OPTIONS = {
+    "dtype": DTYPE,
+    "cache_layout": Option("token_major", get_args(CacheLayout), superset="strided"),
+    "cache_dtype": Option(None, (None, *get_args(CacheDType)), revision=2),
+}
 
 
 class AttentionSpec(Spec["Attention"]):
@@ -55,6 +61,8 @@ class AttentionSpec(Spec["Attention"]):
     softcap: Positive | None = None
     has_sinks: bool = False
     cache_layout: CacheLayout | None = None
+    cache_dtype: CacheDType | None = None
+    """None keeps keys and values in `dtype`. With "fp8", `build` takes `k_scale` and `v_scale`, which default to 1."""
 
     @model_validator(mode="after")
     def _check(self) -> AttentionSpec:
@@ -64,11 +72,24 @@ class AttentionSpec(Spec["Attention"]):
             raise ValueError("window counts keys back from the query's own, so it needs causal=True")
         return self
 
+    @property
+    def cache_bytes_per_token(self) -> int:
+        """Of one layer's keys and values, with their scales."""
+        scale_bytes = torch.float32.itemsize if self.cache_dtype == "int8" else 0
+        return 2 * self.num_kv_heads * (self.head_dim * self._stored_dtype.itemsize + scale_bytes)
+
+    @property
+    def _stored_dtype(self) -> torch.dtype:
+        return CODE_DTYPES[self.cache_dtype] if self.cache_dtype else self.dtype
+
     def traits(self) -> dict[str, Scalar]:
         return super().traits() | {"heads_per_kv_head": self.num_heads // self.num_kv_heads}
 
     def tensors(self) -> dict[str, Weight]:
-        return {"sinks": Weight((self.num_heads,))} if self.has_sinks else {}
+        tensors = {"sinks": Weight((self.num_heads,))} if self.has_sinks else {}
+        if self.cache_dtype == "fp8":
+            tensors |= dict.fromkeys(SCALES, Weight((self.num_kv_heads,), required=False, is_divisor=True))
+        return tensors
 
     def _settled(self, capabilities: Capabilities) -> AttentionSpec:
         return self.replace(
@@ -79,6 +100,8 @@ class AttentionSpec(Spec["Attention"]):
 
 
 class AttentionKernel(Kernel[AttentionSpec]):
+    """The scales of an 8-bit cache are the cache's: read them there at each call, not from `self.tensors`."""
+
     spec_type = AttentionSpec
 
     def __call__(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
@@ -100,14 +123,14 @@ class CacheOp(Op[SpecT, KernelT]):
         limit = claims.limits.get("cache_layout")
         self._layouts = frozenset(limit.one_of or () if limit else ["token_major"])
         self._needs_host = claims.host_lengths
-        size = attention.head_dim
-        self._cache_form = (self.device, attention.dtype, attention.block_size, attention.num_kv_heads, size, size)
+        sizes = (attention.block_size, attention.num_kv_heads, attention.head_dim, attention.head_dim)
+        self._cache_form = (self.device, attention.dtype, *sizes, attention.cache_dtype)
 
     def _check_cache(self, cache: Any) -> None:
         if not isinstance(cache, KVCache):
             raise InvalidInput(f"cache is {type(cache).__name__}; expected a hal.KVCache")
         if cache._form != self._cache_form:
-            names = ("device", "dtype", "block_size", "num_kv_heads", "head_dim", "value head_dim")
+            names = ("device", "dtype", "block_size", "num_kv_heads", "head_dim", "value head_dim", "cache_dtype")
             pairs = zip(names, cache._form, self._cache_form, strict=True)
             raise InvalidInput(
                 "; ".join(f"cache has {n} {got}; expected {want}" for n, got, want in pairs if got != want)
@@ -133,6 +156,10 @@ class CacheOp(Op[SpecT, KernelT]):
 
 
 class Attention(CacheOp[AttentionSpec, AttentionKernel]):
+    def __init__(self, kernel: AttentionKernel, *args: Any) -> None:
+        super().__init__(kernel, *args)
+        self._static_scales: list[Any] = [self._small_tensors.get(name, 1.0) for name in SCALES]
+
     def __call__(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         """[T, heads, D] in and out. The new tokens' keys and values must be in the cache already."""
         if is_tracing():
@@ -144,22 +171,31 @@ class Attention(CacheOp[AttentionSpec, AttentionKernel]):
 
     def new_cache(self, num_blocks: int) -> KVCache:
         """A zeroed cache in the spec's layout."""
-        cache = allocate(
-            self.spec.cache_layout or "token_major", self._cache_shape(num_blocks), self.spec.dtype, self.device
-        )
-        return self.wrap_cache(cache.k, cache.v)
+        layout, shape = self.spec.cache_layout or "token_major", self._cache_shape(num_blocks)
+        return self.wrap_cache(**allocate(layout, shape, self.spec._stored_dtype, self.device))
 
-    def wrap_cache(self, k: Tensor, v: Tensor) -> KVCache:
-        """A cache over an engine's memory, given as [blocks, block_size, kv_heads, D] views with any strides."""
-        cache = KVCache(k, v)
+    def wrap_cache(self, k: Tensor, v: Tensor, k_scale: Tensor | None = None, v_scale: Tensor | None = None) -> KVCache:
+        """A cache over an engine's memory, given as [blocks, block_size, kv_heads, D] views with any strides.
+
+        An int8 cache comes with its scales, [blocks, block_size, kv_heads]. An fp8 cache gets those of `build`.
+        """
+        spec, scales = self.spec, [k_scale, v_scale]
+        stored = (spec._stored_dtype, torch.float8_e4m3fn) if spec.cache_dtype == "fp8" else (spec._stored_dtype,)
+        if isinstance(k, Tensor) and k.dtype not in stored:
+            raise InvalidInput(f"cache has dtype {k.dtype}; expected {stored[0]}, as cache_dtype is {spec.cache_dtype}")
+        if spec.cache_dtype == "fp8":
+            if k_scale is not None or v_scale is not None:
+                raise InvalidInput("the scales of an fp8 cache are static; give k_scale and v_scale to build")
+            scales = self._static_scales
+        cache = KVCache(k, v, scales[0], scales[1], spec.dtype)
         self._check_cache(cache)
         cache._store = self._kernel.store
         return cache
 
     def cache_bytes(self, num_blocks: int) -> int:
         """The size that `new_cache` would allocate."""
-        blocks, block_size, heads, head_dim = self._cache_shape(num_blocks)
-        return 2 * blocks * block_size * heads * head_dim * self.spec.dtype.itemsize
+        blocks, block_size, *_ = self._cache_shape(num_blocks)
+        return blocks * block_size * self.spec.cache_bytes_per_token
 
     def _cache_shape(self, num_blocks: int) -> tuple[int, int, int, int]:
         if not isinstance(num_blocks, int) or num_blocks < 1:

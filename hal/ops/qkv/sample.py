@@ -33,7 +33,7 @@ class QKVSample(CacheSample[QKVSpec]):
     def pools(self, sequences: Sequences, at_least: int = 0) -> Tensors:
         """Finite throughout: NaN would hide a stray store, since padding rows hold NaN too."""
         shape = self.cache_shape(sequences.deal_blocks(self.random.rng, at_least))
-        return {name: self.rows(*shape) for name in ("k", "v")}
+        return self.encoded({name: self.rows(*shape) for name in ("k", "v")})
 
     def positions(self, tokens: int) -> Tensor | None:
         """Positions that the lengths do not give away, with an axis each for M-RoPE."""

@@ -198,8 +198,8 @@ class QKV(CacheOp[QKVSpec, QKVKernel]):
         if self._layouts != {"stacked"} or cache.layouts[0] != "token_major":
             return self(x, cache, batch)
         # A compiler that copies mutated arguments copies K and V apart, and this kernel needs them as one tensor.
-        both = torch.stack(pool)
-        out = self(x, KVCache(both[0], both[1]), batch)
+        both = torch.stack(pool[:2])
+        out = self(x, cache._with(both[0], both[1], *pool[2:]), batch)
         cache.k.copy_(both[0])
         cache.v.copy_(both[1])
         return out

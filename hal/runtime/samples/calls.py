@@ -69,12 +69,13 @@ def _run_with_pool(sample: BatchSample[Any], op: Any, mode: Mode, step: Sequence
     contents = sample.pools(step)
     pool, batch = sample.stage(op, step, contents)
     results, strays = _run(sample, op, mode, batch.num_tokens, inputs, pool, batch), 0
+    stored = {}
     for name, before in contents.items():
         after, written = getattr(pool, name).cpu(), sample.written(name, step)
-        results[name] = after[written]
+        stored[name] = after[written]
         changed = (after != before) & ~(after.isnan() & before.isnan())
         strays += int(changed.sum() - changed[written].sum())
-    return results | {f"the count of stray {sample.pool_name} writes": torch.tensor(strays)}
+    return results | sample.decoded(stored) | {f"the count of stray {sample.pool_name} writes": torch.tensor(strays)}
 
 
 def _run(

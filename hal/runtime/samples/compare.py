@@ -17,7 +17,8 @@ def compare_samples(spec: Spec[Any], got: Mapping[str, Tensor], expected: Mappin
     """How two results of `run_sample` differ by more than rounding, or None."""
     traits = spec.traits()
     tolerance = max(_TOLERANCES[str(traits.get(name) or "float32")] for name in ("dtype", "state_dtype"))
-    tolerance = max(tolerance, _QUANTIZED_INPUT_UNITS * sample_of(spec).coarsest_format().rounding_unit)
+    sample = sample_of(spec)
+    tolerance = max(tolerance, _QUANTIZED_INPUT_UNITS * sample.coarsest_format().rounding_unit) + sample.pool_step()
     for name, want in expected.items():
         found = got[name]
         if (found.shape, found.dtype) != (want.shape, want.dtype):
