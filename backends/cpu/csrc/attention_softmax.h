@@ -76,10 +76,12 @@ class Softmax {
     auto weight = [&](int64_t i) { return weight_of(load(scores + i) - highest); };
     Vec total{};
     if constexpr (std::is_same_v<Word, Pair>) {
+      UVec ones = UVec{} + 0x3f803f80;
+      pin(ones);  // or GCC 12 for Arm loads this constant as a float16
       for (int64_t i = span.first; i < span.last; i += 2 * kLanes) {
         const UVec pairs = narrow_to_bf16(weight(i), weight(i + kLanes));
         write(scores + (i >> 1), pairs);
-        total = dot_bf16(total, pairs, UVec{} + 0x3f803f80);  // times 1
+        total = dot_bf16(total, pairs, ones);
       }
     } else {
       for (int64_t i = span.first; i < span.last; i += kLanes) {
