@@ -10,8 +10,10 @@ import torch
 
 import hal
 from hal.formats.activations import ROUNDINGS
+from hal.formats.format import MatrixPart
 from hal.formats.registry import FORMATS
 from hal.vendor import Matrix
+from hal_conformance._cases import LIGHT
 from hal_conformance._checks.registry import Calls, Check, Source, Variants, check
 from hal_conformance._draw import Draw
 from hal_conformance._scope import Scope
@@ -83,6 +85,11 @@ def formats(draw: Draw) -> Calls:
     draw.build.view = ("plain", "rows", "plain", "offset", "inner")[draw.case.index % 5]
     yield from draw.calls((5, 17, 33, 9)[draw.case.index % 4], source=draw.source(-1))
     yield draw.call(1, source=draw.source(-1))
+    scales = [name for name, part in draw.spec.tensors().items() if _is_kept_as_given(part)]
+    for dtype in draw.dtypes if scales and draw.effort is not LIGHT else ():
+        other = draw.other()
+        other.weights.update({name: other.weights[name].to(dtype) for name in scales})
+        yield other.call(2, f"scales in {dtype}", source=draw.source(-1))
 
 
 @check(FORMATTED, _each_kind(_codes))
@@ -141,6 +148,10 @@ def activation_runs(draw: Draw) -> Calls:
         x[:, torch.arange(x.shape[1]) // run % 2 == 0] /= 2
         x[2::3, :run] = 0
         yield call
+
+
+def _is_kept_as_given(part: Any) -> bool:
+    return isinstance(part, MatrixPart) and part.format.grids[part.role].as_given
 
 
 def _bring_near_one(draw: Draw, name: str, *, power: float) -> None:
