@@ -75,7 +75,9 @@ def write(folder: Path, spelling: str, layers: int, experts: int) -> None:
     layer = {f"{name}.{key}": part for name, shape in matrices.items() for key, part in tensors_of(*shape).items()}
     layer |= ones(floats)
     for index in range(layers):
-        save_file({f"model.layers.{index}.{name}": part for name, part in layer.items()}, folder / f"{index}.safetensors")
+        save_file(
+            {f"model.layers.{index}.{name}": part for name, part in layer.items()}, folder / f"{index}.safetensors"
+        )
     ends = {"model.embed_tokens": [VOCABULARY, HIDDEN], "lm_head": [VOCABULARY, HIDDEN], "model.norm": [HIDDEN]}
     save_file(ones(ends), folder / "ends.safetensors")
 

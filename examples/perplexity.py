@@ -35,6 +35,7 @@ def main(
     backend: str | None = None,
     quant: Annotated[list[str] | None, typer.Option(help="Once for each format; by default the int8 ones.")] = None,
     head_quant: Annotated[str | None, typer.Option(help="The head's format in all but the first run.")] = None,
+    cache_dtype: Annotated[list[str] | None, typer.Option(help="Once for each 8-bit cache to score.")] = None,
 ) -> None:
     """Score the start of TEXT as the model is stored, and in each format. The tokens after it calibrate w8a8."""
     chosen, scored, data = hal.get_backend(backend), windows * (window + 1), text.read_bytes()
@@ -44,10 +45,11 @@ def main(
     if len(ids) < scored + window:
         raise hal.InvalidInput(f"{text} has {len(ids)} tokens; expected at least {scored + window}")
     runs: dict[str, dict[str, Any]] = {"as stored": {}}
-    for name in quant or ["w8a16", "w8a8"]:
+    for name in quant or ([] if cache_dtype else ["w8a16", "w8a8"]):
         runs[name] = {"quant": name, "head_quant": head_quant}
         if name == "w8a8":
             runs["w8a8, smoothed"] = runs[name] | {"calibration": ids[scored:]}
+    runs |= {f"{name} cache": {"cache_dtype": name} for name in cache_dtype or ()}
     baseline = None
     for name, options in runs.items():
         decoder = load(model, chosen, max_tokens=window, max_position=window, **options)

@@ -51,6 +51,7 @@ def run(
     state_dtype: Annotated[str | None, typer.Option(help="Of the delta net's state; by default the model's.")] = None,
     quant: Annotated[str | None, typer.Option(help="Quantise while loading, as in fp8 or int4-g32-zp-a8.")] = None,
     head_quant: Annotated[str | None, typer.Option(help="The same, for the output head.")] = None,
+    cache_dtype: Annotated[str | None, typer.Option(help="fp8 or int8; by default the model's dtype.")] = None,
     calibration: Annotated[Path | None, typer.Option(help="A text file to set w8a8's smoothing from.")] = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in one step.")] = 512,
     max_position: Annotated[int, typer.Option(min=1, help="The longest prompt plus answer.")] = 8192,
@@ -68,7 +69,8 @@ def run(
     Sampler(temperature, top_p, seed)
     chosen = _backend_of_rank(backend, emulate)
     options: dict[str, Any] = {"dtype": dtype, "state_dtype": state_dtype, "quant": quant, "block_size": block_size}
-    options |= {"head_quant": head_quant, "max_tokens": max_tokens, "max_position": max_position}
+    options |= {"head_quant": head_quant, "cache_dtype": cache_dtype}
+    options |= {"max_tokens": max_tokens, "max_position": max_position}
     with _joined(chosen, tp, exchange) as ranks:
         speaks = ranks.shard.tp_rank == ranks.shard.ep_rank == 0
         log = Console(stderr=True, quiet=not speaks, highlight=False, markup=False, emoji=False, soft_wrap=True)

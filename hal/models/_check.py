@@ -37,6 +37,7 @@ def check(
     state_dtype: torch.dtype | str | None = None,
     quant: QuantSpec | str | None = None,
     head_quant: QuantSpec | str | None = None,
+    cache_dtype: str | None = None,
     tp_size: int = 1,
     ep_size: int = 1,
     block_size: int | None = None,
@@ -53,7 +54,7 @@ def check(
     sizes = {"block_size": block_size, "max_tokens": max_tokens, "max_position": max_position}
     grid = {"tp_size": tp_size, "ep_size": ep_size}
     formats = {"dtype": dtype, "state_dtype": state_dtype, "quant": quant, "head_quant": head_quant}
-    options = parse_options(shard=grid, capture=graph, **formats, **sizes)
+    options = parse_options(shard=grid, capture=graph, cache_dtype=cache_dtype, **formats, **sizes)
     if not isinstance(backend, Backend | Capabilities | None):
         raise InvalidInput(f"backend is {type(backend).__name__}; expected a hal.Backend or hal.Capabilities")
     specs, memory, ops = None, None, []
@@ -102,6 +103,7 @@ def check(
             "state_dtype": options.state_dtype and dtype_name(options.state_dtype),
             "quant": ACTIVATIONS if options.quantize_activations else options.quant and quant_name(options.quant),
             "head_quant": options.head_quant and quant_name(options.head_quant),
+            "cache_dtype": options.cache_dtype,
             **grid,
             **sizes,
             "graph": graph,
@@ -189,6 +191,7 @@ def _changes(options: Options, capabilities: Capabilities, reasons: str) -> Iter
         "max_tokens": offered("max_tokens", 512),
         "max_position": offered("max_position"),
         "quant": [None, "w8a8", "w8a16"],
+        "cache_dtype": [None, "fp8", "int8"],
         "capture": [False],
     }
     named = [name for name in candidates if f"{name} is " in reasons]

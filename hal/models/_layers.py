@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -56,6 +56,7 @@ class LayerBuilder:
     state_dtype: torch.dtype | None
     shard: Shard
     block_size: int | None
+    cache_dtype: Literal["fp8", "int8"] | None
     max_position: int
     common: dict[str, Any]
     is_quantised: bool
@@ -134,6 +135,7 @@ class LayerBuilder:
             scale=config.attention_multiplier,
             window=config.sliding_window if sliding else None,
             has_sinks=family.sinks,
+            cache_dtype=self.cache_dtype,
             **self.common,
         )
         # The ranks' outputs are summed, so only the first one adds the bias.

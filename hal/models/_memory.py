@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from typing import Any
 
-from hal import AttentionSpec, Spec
+from hal import Spec
 from hal.core.spec import Weight
 from hal.models._specs import ModelSpecs
 
@@ -28,8 +28,4 @@ def weight_bytes(specs: ModelSpecs) -> int:
 
 def cache_bytes_per_token(specs: ModelSpecs) -> int:
     """Keys and values of all layers on one rank."""
-    return sum(_token_bytes(layer["attention"]) for layer in specs.layers if "attention" in layer)
-
-
-def _token_bytes(spec: AttentionSpec) -> int:
-    return 2 * spec.num_kv_heads * spec.head_dim * spec.dtype.itemsize
+    return sum(layer["attention"].cache_bytes_per_token for layer in specs.layers if "attention" in layer)

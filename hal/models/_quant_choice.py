@@ -9,7 +9,7 @@ from hal.models._quant_name import with_activations
 from hal.models._stored_quant import Storage
 from hal.models._stored_quant.matrix import common_format
 from hal.models._stored_quant.names import aliases
-from hal.models._stored_quant.storage import FLOAT_ACTIVATIONS
+from hal.models._stored_quant.storage import CACHE_SCALES, FLOAT_ACTIVATIONS
 
 
 @dataclass
@@ -33,10 +33,12 @@ class QuantChoice:
             self.decoded += [module for module, layout in layouts.items() if layout]
         return with_activations(quant) if quant and self.quantize_activations else quant
 
-    def notes(self) -> list[str]:
+    def notes(self, cache_dtype: str | None) -> list[str]:
         notes = list(self.storage.notes) if self.storage else []
         if self.asked or self.quantize_activations:
             notes = [note for note in notes if note != FLOAT_ACTIVATIONS]
+        if cache_dtype == "fp8":
+            notes = [note for note in notes if note != CACHE_SCALES]
         if self.decoded:
             others = f" and {len(self.decoded) - 1} more" if len(self.decoded) > 1 else ""
             notes.append(f"decoded to float, to share an op with a module of another format: {self.decoded[0]}{others}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import BeforeValidator, ValidationError
@@ -52,6 +52,7 @@ class Options(Model):
     head_quant: Annotated[QuantSpec | None, BeforeValidator(parse_quant)] = None
     quantize_activations: bool = False
     """In the formats that the checkpoint has."""
+    cache_dtype: Literal["fp8", "int8"] | None = None
     shard: Shard = Shard()
     block_size: Count | None = None
     max_tokens: Count | None = None
@@ -66,6 +67,7 @@ def model_specs(
     state_dtype: torch.dtype | str | None = None,
     quant: QuantSpec | str | None = None,
     head_quant: QuantSpec | str | None = None,
+    cache_dtype: str | None = None,
     shard: Shard | None = None,
     block_size: int | None = None,
     max_tokens: int | None = None,
@@ -76,7 +78,7 @@ def model_specs(
 
     `dtype` and the formats default to the checkpoint's. `quant` is for the experts and the projections inside the
     layers, and `head_quant` for the output head; either may be a name, such as "int4-g32-zp-a8". `state_dtype` is the
-    delta net's. `max_position` lowers the model's context length.
+    delta net's, and `cache_dtype` is "fp8" or "int8". `max_position` lowers the model's context length.
     An unknown family raises `Unsupported`.
     """
     options = parse_options(
@@ -84,6 +86,7 @@ def model_specs(
         state_dtype=state_dtype,
         quant=quant,
         head_quant=head_quant,
+        cache_dtype=cache_dtype,
         shard=shard or Shard(),
         block_size=block_size,
         max_tokens=max_tokens,
@@ -114,7 +117,7 @@ def derive(config: Config, options: Options) -> ModelSpecs:
             gaps.append(f"{gap}; the ops are checked as for a dequantised copy")
     elif options.quantize_activations:
         raise InvalidInput(f"quant is {ACTIVATIONS}, and the weights are float; expected a format, as in int4-a8")
-    sizes = options.block_size, max_position
+    sizes = options.block_size, options.cache_dtype, max_position
     builder = LayerBuilder(config, dtype, options.state_dtype, options.shard, *sizes, common, bool(storage), gaps)
 
     choice = QuantChoice(storage, config.has_vision_tower, options.quant, options.quantize_activations)
@@ -139,7 +142,7 @@ def derive(config: Config, options: Options) -> ModelSpecs:
         layers=tuple(dict(made[plan]) for plan in plans),
         final={"final_norm": builder.norm(), "head": head},
         not_covered=tuple(dict.fromkeys(builder.gaps)),
-        notes=(*_notes(config, options), *choice.notes()),
+        notes=(*_notes(config, options), *choice.notes(options.cache_dtype)),
     )
 
 

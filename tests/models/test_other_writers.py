@@ -55,7 +55,9 @@ def test_awq_from_auto_round(cpu, tmp_path):
         module = packer.WQLinear_GEMM.from_linear(linear, 4, 64, scales=scale.T, zeros=zero.T, device="cpu")
         return module.state_dict(), linear.weight
 
-    awq = replace(SPELLINGS["deepseek"], config={"quant_method": "awq", "group_size": 64}, writers={files.MATRICES: write})
+    awq = replace(
+        SPELLINGS["deepseek"], config={"quant_method": "awq", "group_size": 64}, writers={files.MATRICES: write}
+    )
     expected = files.write(awq, tmp_path)
     assert_close(stepped_logits(load(tmp_path, cpu), [IDS], [10])[0], expected, torch.float32)
 

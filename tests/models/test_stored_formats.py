@@ -101,13 +101,17 @@ def test_ranks_divide_whole_blocks_or_hear_which_sizes_work(cpu):
         check(quantised(FP8, head_dim=8), cpu, tp_size=4)
 
 
-@pytest.mark.parametrize(("quant", "message"), [("int4-g48", "48"), ("w8a16-a8", "no -a8"), ("a8", "are float"), ("fp8-x", "fp8-x")])
+@pytest.mark.parametrize(
+    ("quant", "message"), [("int4-g48", "48"), ("w8a16-a8", "no -a8"), ("a8", "are float"), ("fp8-x", "fp8-x")]
+)
 def test_a_wrong_format_name_is_refused(quant, message):
     with pytest.raises(hal.InvalidInput, match=message):
         model_specs(QWEN, quant=quant)
 
 
-KEYS = "weight_block_size group_size bits dynamic ignore quantization quantized_layers kv_cache_scheme quant_algo version"
+KEYS = (
+    "weight_block_size group_size bits dynamic ignore quantization quantized_layers kv_cache_scheme quant_algo version"
+)
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers(-2, 256) | st.text("a.*([\\", max_size=3),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text("a(", max_size=2), inner, max_size=2),

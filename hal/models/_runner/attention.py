@@ -10,6 +10,9 @@ from torch import Tensor
 import hal
 from hal.models._runner.loader import Loader, Specs, widened
 
+# Where checkpoints keep the static scales of an fp8 cache. `{}` is k or v; old files have one for both.
+_CACHE_SCALES = ("{0}_scale", "{0}_proj.{0}_scale", "{0}_cache.scale", "attn.{0}_scale", "kv_scale")
+
 
 class Attention:
     def __init__(self, load: Loader, layer: str, specs: Specs, whole: Specs) -> None:
@@ -31,7 +34,10 @@ class Attention:
         if spec.attention.has_sinks:
             stored_name = load.checkpoint.choose(layer, load.family.names.sinks)
             sinks = load.vector(stored_name, spec.attention.num_heads)[heads.start : heads.stop]
-        self.attention: hal.Attention = load.backend.build(specs["attention"], sinks=sinks)
+        scales = (
+            _cache_scales(load, name, spec.attention.num_kv_heads) if specs["attention"].cache_dtype == "fp8" else {}
+        )
+        self.attention: hal.Attention = load.backend.build(specs["attention"], sinks=sinks, **scales)
         self.output = load.output(f"{name}.o_proj", specs["output"], whole["output"], widened(heads, size))
         self.gated = spec.output_gate
 
@@ -61,6 +67,22 @@ def _projections(load: Loader, layer: str, spec: hal.QKVSpec) -> tuple[dict[str,
         queries = [(query, range(2 * start, 2 * start + size)) for start in own[::size]]
         gates = [(query, range(rows.stop, rows.stop + size)) for _, rows in queries]
     return heights, [*queries, (key, own_kv), (value, own_kv), *gates]
+
+
+def _cache_scales(load: Loader, attention: str, kv_heads: int) -> dict[str, Tensor]:
+    """For this rank's KV heads. With none stored, they are 1."""
+    stored, own, scales = load.checkpoint, load.ranks.shard.kv_heads(kv_heads), {}
+    for spelling in _CACHE_SCALES:
+        names = {f"{of}_scale": f"{attention}.{spelling.format(of)}" for of in "kv"}
+        if not any(name in stored for name in names.values()):
+            continue
+        for role, name in names.items():
+            scale = stored.floats(name, *stored.peek(name).shape).flatten()
+            if len(scale) not in (1, kv_heads) or not (scale.isfinite() & (scale > 0)).all():
+                raise hal.InvalidInput(f"{name} is {scale[:8].tolist()}; expected 1 or {kv_heads} positive scales")
+            scales[role] = load.copy(scale.expand(kv_heads)[own.start : own.stop], torch.float32)
+        break
+    return scales
 
 
 def _bias(load: Loader, module: str, rows: int) -> Tensor:

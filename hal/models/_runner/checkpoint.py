@@ -18,20 +18,24 @@ from hal.models._stored_quant.names import aliases
 
 # Stored beside the weights, and no part of them. Static scales of activations are never used.
 _NO_WEIGHT = re.compile(
-    r"\.(inv_freq|weight_shape|q_scale|prob_scale|[kv]_scale|kv_scale|[kv]_cache\.scale)$"
+    r"\.(inv_freq|weight_shape|q_scale|prob_scale)$"
     r"|[._](input_scale|input_global_scale|input_zero_point|activation_scale)$"
 )
+_CACHE_SCALE = re.compile(r"\.([kv]_scale|kv_scale|[kv]_cache\.scale)$")
 _WEIGHT_SUFFIXES = ("", ".weight", ".weight_packed", ".qweight", "_blocks")
 
 
 class Checkpoint:
     """Tensors go by their names in the text model, as "layers.0.mlp.gate.weight"."""
 
-    def __init__(self, files: WeightFiles, storage: Storage | None, has_vision_tower: bool) -> None:
+    def __init__(self, files: WeightFiles, storage: Storage | None, has_vision_tower: bool, fp8_cache: bool) -> None:
+        """Only with `fp8_cache` must the scales of the cache be read."""
         self.folder, self._storage, self._has_vision_tower = files.folder, storage, has_vision_tower
         self._open: dict[Path, Any] = {}
         self._stored = self._locate(files)
         self._unread = {name for name in self._stored if not _NO_WEIGHT.search(name)}
+        if not fp8_cache:
+            self._unread = {name for name in self._unread if not _CACHE_SCALE.search(name)}
         self._skipped: set[str] = set()
         self.release()
 

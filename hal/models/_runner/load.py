@@ -37,6 +37,7 @@ def load(
     state_dtype: torch.dtype | str | None = None,
     quant: hal.QuantSpec | str | None = None,
     head_quant: hal.QuantSpec | str | None = None,
+    cache_dtype: str | None = None,
     calibration: Sequence[int] = (),
     capture: bool = False,
     max_tokens: int = 512,
@@ -53,14 +54,14 @@ def load(
     backend, ranks, config = backend or hal.get_backend(), ranks or Ranks(), load_config(model)
     sizes = {"max_tokens": max_tokens, "max_position": max_position, "block_size": block_size}
     formats = {"dtype": dtype, "state_dtype": state_dtype, "quant": quant, "head_quant": head_quant}
-    options = parse_options(shard=ranks.shard, capture=capture, **formats, **sizes)
+    options = parse_options(shard=ranks.shard, capture=capture, cache_dtype=cache_dtype, **formats, **sizes)
     specs = derive(config, options)
     if specs.not_covered:
         raise hal.Unsupported(f"no op covers these parts of {model}: {'; '.join(specs.not_covered)}")
     sample = _calibration_sample(calibration, config, options, specs)
 
     storage = storage_of(config.quantization_config, config.family) if config.quantization_config else None
-    checkpoint = Checkpoint(find_weights(model), storage, config.has_vision_tower)
+    checkpoint = Checkpoint(find_weights(model), storage, config.has_vision_tower, cache_dtype == "fp8")
     embeddings = "lm_head" if specs.tied_embeddings and not checkpoint.holds("embed_tokens") else "embed_tokens"
     stored = checkpoint.matrix(embeddings, specs.vocab_size, specs.hidden_size)
     if not (options.dtype or config.dtype) and stored.values.dtype in FLOAT_DTYPES.values():

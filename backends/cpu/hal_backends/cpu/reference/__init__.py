@@ -33,7 +33,6 @@ class ReferencePlugin(Plugin):
         offers = []
         for kernel in KERNELS:
             limits = all_options(kernel.spec_type, revision=2)
-            limits.pop("cache_dtype", None)
             if kernel is moe.MoE:
                 limits["expert_parallel"] = one_of(False)  # the composed kernel does the exchange
             offers.append(kernel.declare("reference", limits, graph="any", proven=True))

@@ -6,6 +6,7 @@ from torch import Tensor
 import hal
 from hal.vendor import AttentionKernel
 from hal_backends.cpu.reference._shared import check_range, one_launch, sequences
+from hal_backends.cpu.reference.cache import read, write
 
 
 class Attention(AttentionKernel):
@@ -16,7 +17,7 @@ class Attention(AttentionKernel):
             index = torch.arange(kv_len)
             places = (batch.block_table[sequence, index // cache.block_size].long(), index % cache.block_size)
             check_range("block", places[0].unique(), cache.num_blocks, lowest=0)
-            keys, values = (pool[places].double().transpose(0, 1) for pool in (cache.k, cache.v))
+            keys, values = (rows.transpose(0, 1) for rows in read(cache, places))
             for row in rows:
                 end = kv_len - (rows[-1] - row) if spec.causal else kv_len
                 seen = slice(max(0, end - spec.window) if spec.window else 0, end)
@@ -31,3 +32,7 @@ class Attention(AttentionKernel):
                     weights = scores.softmax(-1)
                 out[row] = (weights @ values[:, seen]).flatten(0, 1)
         return out
+
+    @one_launch
+    def store(self, k: Tensor, v: Tensor, cache: hal.KVCache, slots: Tensor) -> None:
+        write(cache, k, v, slots)

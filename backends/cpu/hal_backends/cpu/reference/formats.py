@@ -47,6 +47,12 @@ def nearest_e4m3(x: Tensor) -> Tensor:
     return (x / step).round() * step
 
 
+def e4m3_codes(x: Tensor) -> Tensor:
+    """The codes of `nearest_e4m3`. NaN sorts last, which is its code."""
+    magnitudes = torch.searchsorted(_E4M3[:0x7F], nearest_e4m3(x).abs().contiguous())
+    return (magnitudes + 0x80 * x.signbit()).to(torch.uint8)
+
+
 def _spread(grid: Tensor, like: Tensor, rows: int, columns: int) -> Tensor:
     """For each weight, the entry of its block."""
     height, width = like.shape

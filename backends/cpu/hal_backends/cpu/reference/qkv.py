@@ -5,6 +5,7 @@ from torch import Tensor
 import hal
 from hal.vendor import QKVKernel
 from hal_backends.cpu.reference._shared import check_range, one_launch, rms_norm
+from hal_backends.cpu.reference.cache import write
 from hal_backends.cpu.reference.formats import project
 
 
@@ -17,10 +18,7 @@ class QKV(QKVKernel):
         q, k, v, *gate = (part.reshape(len(x), -1, spec.attention.head_dim) for part in wide.split(spec.widths, 1))
         q = self._rotate(self._norm(q, "q_norm"), batch.positions)
         k = self._rotate(self._norm(k, "k_norm"), batch.positions)
-        for row, slot in enumerate(batch.slots.tolist()):
-            if slot >= 0:
-                place = divmod(slot, cache.block_size)
-                cache.k[place], cache.v[place] = k[row], v[row]
+        write(cache, k, v, batch.slots)
         q = q.to(x.dtype).contiguous()
         return (q, gate[0].to(x.dtype).contiguous()) if spec.output_gate else q
 
