@@ -31,6 +31,8 @@ struct Matrix {
 
   // Whether decoding takes scales, as it does for fp8 and four-bit codes.
   bool is_grouped() const { return codes.dtype >= kE4M3; }
+  // Whether four-bit codes are taken as unsigned, with an offset beside each scale.
+  bool has_offsets() const { return zeros.data || quantize_input; }
   int64_t bytes(int64_t of_columns) const {
     return codes.dtype == kE2M1 || codes.dtype == kUInt4 ? of_columns / 2 : of_columns * element_size(codes.dtype);
   }

@@ -7,7 +7,7 @@
 //   shorts, bytes         a vector of its integers
 //
 // Columns may come out of order, if that is cheaper: with an interleave of n, each lane takes n adjacent columns, one in
-// each part. Inputs are put in the same order.
+// each part, the even ones first. Inputs are put in the same order.
 #pragma once
 
 #include "vec_instructions.h"
@@ -15,10 +15,11 @@
 
 namespace hal {
 
-// Which of a row's scales go with which columns.
+// What a matrix's rows share: which scales go with which columns, and what four-bit codes stand for.
 struct Groups {
   int64_t shift;  // from a column to its group
   IVec of_lanes;  // in a chunk of eight columns a lane, each lane's group after the chunk's first
+  int8_t levels[16];
 };
 
 // One weight row, from some column on. matmul_scales.h fills in the floats.
@@ -119,7 +120,7 @@ template <bool IsE2M1> struct NibbleDecoder {
             spread(row.offsets + group, row.groups.of_lanes)};
   }
   static HAL_INLINE Vec floats(const Chunk& chunk, int part) {
-    const IVec level = IVec(byte_of_lanes(part % 2 ? chunk.odd : chunk.even, part / 2));
+    const IVec level = IVec(move_byte(part < 4 ? chunk.even : chunk.odd, part % 4, 0));
     return fma(__builtin_convertvector(level, Vec), chunk.scale, chunk.offset);
   }
   static HAL_INLINE UVec pairs(const Chunk& chunk, int part) {
@@ -128,8 +129,34 @@ template <bool IsE2M1> struct NibbleDecoder {
 
  private:
   static HAL_INLINE UVec levels(UVec codes) {
-    static constexpr uint8_t kLevels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+    static constexpr int8_t kLevels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
     return IsE2M1 ? look_up_bytes(kLevels, codes & 0x0f0f0f0fu) : codes & 0x0f0f0f0fu;
+  }
+};
+
+// A signed byte at the top of a lane stands for its value times this.
+constexpr float kTopByteFactor = 0x1p24f;
+
+// The same codes without zero points, as signed levels. With no offset to hold, a tile has room for a fourth row.
+struct SignedNibbleDecoder {
+  static constexpr int kBits = 4, kParts = 8, kFloatInterleave = 8, kPairInterleave = 8, kRegistersPerRow = 2;
+  static constexpr bool kIsGrouped = true;
+
+  struct Chunk {
+    const char* codes;
+    const Groups* groups;
+    Vec scale;
+  };
+
+  static HAL_INLINE Chunk open(const WeightRow& row, int64_t column) {
+    return {row.codes + (column >> 1), &row.groups, spread(row.scales + (column >> row.groups.shift), row.groups.of_lanes)};
+  }
+  static HAL_INLINE Vec floats(const Chunk& chunk, int part) {
+    const UVec levels = look_up_bytes(chunk.groups->levels, read<UVec>(chunk.codes) >> part / 4 * 4 & 0x0f0f0f0fu);
+    return __builtin_convertvector(IVec(move_byte(levels, part % 4, 3)), Vec) * chunk.scale;
+  }
+  static HAL_INLINE UVec pairs(const Chunk& chunk, int part) {
+    return narrow_to_bf16(floats(chunk, 2 * part), floats(chunk, 2 * part + 1));
   }
 };
 

@@ -17,12 +17,13 @@ template <int Count> HAL_INLINE void interleave(Vec (&vectors)[Count]) {
   }
 }
 
+// The same along a row, with the even vectors of each Count first.
 template <int Count> void interleave(float* row, int64_t columns) {
   for (int64_t i = 0; Count > 1 && i < columns; i += Count * kLanes) {
     Vec vectors[Count];
     HAL_UNROLL for (int n = 0; n < Count; n++) vectors[n] = load(row + i + n * kLanes);
     interleave(vectors);
-    HAL_UNROLL for (int n = 0; n < Count; n++) store(row + i + n * kLanes, vectors[n]);
+    HAL_UNROLL for (int n = 0; n < Count; n++) store(row + i + (n % 2 * Count / 2 + n / 2) * kLanes, vectors[n]);
   }
 }
 

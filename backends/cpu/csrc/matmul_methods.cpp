@@ -65,10 +65,6 @@ template <class Decoder> const Method& float_method(int64_t input_dtype) {
   else return kPlain<FloatStep<Decoder>>;
 }
 
-template <class Decoder> const Method& nibble_method(const Matrix& weights, int64_t input_dtype) {
-  return weights.quantize_input ? kNibbles<Decoder> : float_method<Decoder>(input_dtype);
-}
-
 }  // namespace
 
 const Method& choose_method(const Matrix& weights, int64_t input_dtype) {
@@ -77,8 +73,12 @@ const Method& choose_method(const Matrix& weights, int64_t input_dtype) {
       if (weights.quantize_input) return kPlain<std::conditional_t<kHasInt8Dot, Widest<Int8Step>, Int16Step>>;
       return float_method<Int8Decoder>(input_dtype);
     case kE4M3: return float_method<E4M3Decoder>(input_dtype);
-    case kE2M1: return nibble_method<NibbleDecoder<true>>(weights, input_dtype);
-    case kUInt4: return nibble_method<NibbleDecoder<false>>(weights, input_dtype);
+    case kE2M1:
+      return weights.quantize_input ? kNibbles<NibbleDecoder<true>> : float_method<SignedNibbleDecoder>(input_dtype);
+    case kUInt4:
+      if (weights.quantize_input) return kNibbles<NibbleDecoder<false>>;
+      if (weights.zeros.data) return float_method<NibbleDecoder<false>>(input_dtype);
+      return float_method<SignedNibbleDecoder>(input_dtype);
     case kBFloat16: return float_method<BFloat16Decoder>(input_dtype);
     case kFloat16: return kPlain<FloatStep<PlainDecoder<f16>>>;
     default: return kPlain<FloatStep<PlainDecoder<float>>>;

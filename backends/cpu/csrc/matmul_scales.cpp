@@ -27,9 +27,10 @@ template <class T> HAL_INLINE Vec load_some(const T* p, int64_t remaining) {
 template <class T>
 void convert_run(const Matrix& weights, const char* stored, const uint8_t* zeros, int64_t count, int64_t width,
                  float* scales, float* offsets) {
-  const float factor = weights.codes.dtype == kE4M3 ? kE4M3Factor : weights.codes.dtype == kE2M1 ? 0.5f : 1;
-  const Vec usual_zero = splat(weights.codes.dtype == kE2M1 ? kE2M1Zero : 8);
-  const bool has_offsets = weights.codes.dtype != kE4M3;
+  const int64_t code = weights.codes.dtype;
+  const bool has_offsets = weights.has_offsets();
+  const float factor = code == kE4M3 ? kE4M3Factor : (code == kE2M1 ? 0.5f : 1) / (has_offsets ? 1 : kTopByteFactor);
+  const Vec usual_zero = splat(code == kE2M1 ? kE2M1Zero : 8);
   for (int64_t i = 0; i < width; i += kLanes) {
     const Vec scale = load_some(reinterpret_cast<const T*>(stored) + i, count - i) * factor;
     store(scales + i, scale);

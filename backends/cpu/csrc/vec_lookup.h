@@ -6,13 +6,13 @@
 namespace hal {
 
 // Each byte of `indices`, which is below 16, becomes that entry of the table.
-HAL_INLINE UVec look_up_bytes(const uint8_t (&table)[16], UVec indices) {
+HAL_INLINE UVec look_up_bytes(const int8_t (&table)[16], UVec indices) {
 #if defined(HAL_AVX512)
   return UVec(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), __m512i(indices)));
 #elif defined(HAL_AVX2)
   return UVec(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), __m256i(indices)));
 #elif defined(HAL_NEON)
-  return vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_u32(indices)));
+  return vreinterpretq_u32_u8(vqtbl1q_u8(read<uint8x16_t>(table), vreinterpretq_u8_u32(indices)));
 #else
   uint8_t bytes[sizeof indices];
   write(bytes, indices);
@@ -21,11 +21,12 @@ HAL_INLINE UVec look_up_bytes(const uint8_t (&table)[16], UVec indices) {
 #endif
 }
 
-// One of the four bytes of each lane. A byte shuffle gets the middle ones in one instruction.
-HAL_INLINE UVec byte_of_lanes(UVec x, int byte) {
-  if (byte == 0) return x & 0xff;
-  if (byte == 3) return x >> 24;
-  [[maybe_unused]] const UVec order = UVec(iota() % 4 * 4 + byte) | 0x80808000u;
+// Moves one byte of each lane to another place in it, and clears the rest.
+HAL_INLINE UVec move_byte(UVec x, int from, int to) {
+  if (from == to) return x & 0xffu << 8 * to;
+  if (from == 3 && to == 0) return x >> 24;
+  if (from == 0 && to == 3) return x << 24;
+  [[maybe_unused]] const UVec order = UVec(iota() % 4 * 4 + from) << 8 * to | (0x80808080u & ~(0xffu << 8 * to));
 #if defined(HAL_AVX512)
   return UVec(_mm512_shuffle_epi8(__m512i(x), __m512i(order)));
 #elif defined(HAL_AVX2)
@@ -33,7 +34,7 @@ HAL_INLINE UVec byte_of_lanes(UVec x, int byte) {
 #elif defined(HAL_NEON)
   return vreinterpretq_u32_u8(vqtbl1q_u8(vreinterpretq_u8_u32(x), vreinterpretq_u8_u32(order)));
 #else
-  return x >> 8 * byte & 0xff;
+  return (x >> 8 * from & 0xff) << 8 * to;
 #endif
 }
 
