@@ -65,7 +65,8 @@ class Pass {
     };
     for (int64_t column = 0; column < whole_; column += method_.depth) {
       const int64_t depth = std::min(method_.depth, whole_ - column);
-      Tiles tiles{{}, weights_.codes.row_bytes(), count, inputs_, column, depth, totals_ + first * shape_.quads, scales};
+      Quad* const totals = totals_ + first * shape_.quads;
+      Tiles tiles{{}, weights_.codes.row_bytes(), count, inputs_, column, depth, totals, scales};
       for (int64_t r = 0; r < shape_.rows; r++) tiles.rows[r] = address(first, r, column);
       shape_.run(tiles, prefetcher);
     }

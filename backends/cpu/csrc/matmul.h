@@ -78,7 +78,8 @@ class Multiplier {
 
   // out[t][r] = inputs[t] . (row r of `rows`), scaled and with the bias added; padded with zeros to whole vectors.
   // `upcoming` is the weight row that the caller will ask for next, or null: it is only prefetched.
-  void multiply(Rows rows, const Input* inputs, int64_t count, Products out, const char* upcoming, float* scratch) const;
+  void multiply(Rows rows, const Input* inputs, int64_t count, Products out, const char* upcoming,
+                float* scratch) const;
 
   // What `multiply` needs for up to this many tokens, in whole cache lines.
   int64_t scratch_floats(int64_t tokens) const;

@@ -6,8 +6,8 @@
 //   pairs(chunk, part)    two such vectors in one, as bfloat16
 //   shorts, bytes         a vector of its integers
 //
-// Columns may come out of order, if that is cheaper: with an interleave of n, each lane takes n adjacent columns, one in
-// each part, the even ones first. Inputs are put in the same order.
+// Columns may come out of order, if that is cheaper: with an interleave of n, each lane takes n adjacent columns,
+// one in each part, the even ones first. Inputs are put in the same order.
 #pragma once
 
 #include "vec_instructions.h"
@@ -149,7 +149,8 @@ struct SignedNibbleDecoder {
   };
 
   static HAL_INLINE Chunk open(const WeightRow& row, int64_t column) {
-    return {row.codes + (column >> 1), &row.groups, spread(row.scales + (column >> row.groups.shift), row.groups.of_lanes)};
+    const int64_t group = column >> row.groups.shift;
+    return {row.codes + (column >> 1), &row.groups, spread(row.scales + group, row.groups.of_lanes)};
   }
   static HAL_INLINE Vec floats(const Chunk& chunk, int part) {
     const UVec levels = look_up_bytes(chunk.groups->levels, read<UVec>(chunk.codes) >> part / 4 * 4 & 0x0f0f0f0fu);

@@ -49,7 +49,10 @@ auto converter(int64_t dtype) {
 void Scales::convert(Rows rows, float* out) const {
   const Matrix& w = weights_;
   const int64_t width = row_floats(), count = ceil_div(w.columns, w.group_columns);
-  if (!w.scales.data) return void(std::fill_n(out, rows.count * width, kE4M3Factor));  // the row's scale is all there is
+  if (!w.scales.data) {  // the row's scale is all there is
+    std::fill_n(out, rows.count * width, kE4M3Factor);
+    return;
+  }
 
   const auto run = converter(w.scales.dtype);
   auto zeros = [&](int64_t row) {

@@ -21,7 +21,8 @@ class Scales {
   Groups groups() const {
     const int shift = __builtin_ctzll(weights_.group_columns);
     const IVec of_lanes = iota() * 8 >> shift;
-    if (weights_.codes.dtype == kE2M1) return {shift, of_lanes, {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}};
+    if (weights_.codes.dtype == kE2M1)  // doubled
+      return {shift, of_lanes, {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}};
     return {shift, of_lanes, {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7}};
   }
 

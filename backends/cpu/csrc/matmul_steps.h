@@ -1,8 +1,8 @@
 // One step of a dot product for each instruction: all that the tile knows of an instruction set.
 //
-// A step covers one chunk of a decoder, kColumns columns in kParts parts. `weights` decodes one part, `inputs` loads the
-// matching part of a row that `prepare` has rewritten in place, and `add` accumulates their products. `prepare` returns
-// the factor that the row's products still need.
+// A step covers one chunk of a decoder, kColumns columns in kParts parts. `weights` decodes one part, `inputs` loads
+// the matching part of a row that `prepare` has rewritten in place, and `add` accumulates their products. `prepare`
+// returns the factor that the row's products still need.
 #pragma once
 
 #include "matmul_decoders.h"

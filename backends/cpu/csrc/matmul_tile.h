@@ -80,7 +80,9 @@ template <class Step, int Tokens> class Tile {
   }
 
   static HAL_INLINE void fetch(Prefetcher& ahead) {
-    auto fetch_stream = HAL_EACH(r) { __builtin_prefetch(reinterpret_cast<const void*>(ahead.at + r * ahead.gap), 0, 2); };
+    auto fetch_stream = HAL_EACH(r) {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead.at + r * ahead.gap), 0, 2);
+    };
     fetch_stream(0);
     if (ahead.gap) repeat<kRows - 1>(HAL_EACH(r) { fetch_stream(r + 1); });
     ahead.at += ahead.step;

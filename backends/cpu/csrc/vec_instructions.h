@@ -1,6 +1,6 @@
 // The dot-product instructions on bfloat16 and int8, where the build has them.
 //
-// With HAL_MODEL_DOTS, scalar models of AVX-512's take their place, so that any processor can test the code around them.
+// With HAL_MODEL_DOTS, scalar models of AVX-512's take their place, so any processor can test the code around them.
 #pragma once
 
 #include "vec.h"
@@ -131,15 +131,17 @@ HAL_INLINE IVec dot_int16(IVec sum, UVec a, UVec b) {
 #endif
 }
 
-// Each lane is the sum of eight products of bytes: four of `a` and `b`, and four of `c` and `d`. Those of `a` and `c` lie
-// in [0, 32), so that 16 bits hold four products.
+// Each lane is the sum of eight products of bytes: four of `a` and `b`, and four of `c` and `d`. Those of `a` and `c`
+// lie in [0, 32), so that 16 bits hold four products.
 HAL_INLINE IVec dot_levels(UVec a, UVec b, UVec c, UVec d) {
   if constexpr (kHasInt8Dot) return dot_int8(dot_int8(IVec{}, a, b), c, d);
 #if defined(HAL_AVX512)
-  const __m512i first = _mm512_maddubs_epi16(__m512i(a), __m512i(b)), second = _mm512_maddubs_epi16(__m512i(c), __m512i(d));
+  const __m512i first = _mm512_maddubs_epi16(__m512i(a), __m512i(b));
+  const __m512i second = _mm512_maddubs_epi16(__m512i(c), __m512i(d));
   return IVec(_mm512_madd_epi16(_mm512_add_epi16(first, second), _mm512_set1_epi16(1)));
 #elif defined(HAL_AVX2)
-  const __m256i first = _mm256_maddubs_epi16(__m256i(a), __m256i(b)), second = _mm256_maddubs_epi16(__m256i(c), __m256i(d));
+  const __m256i first = _mm256_maddubs_epi16(__m256i(a), __m256i(b));
+  const __m256i second = _mm256_maddubs_epi16(__m256i(c), __m256i(d));
   return IVec(_mm256_madd_epi16(_mm256_add_epi16(first, second), _mm256_set1_epi16(1)));
 #else
   using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
