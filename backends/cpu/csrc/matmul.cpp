@@ -23,9 +23,10 @@ struct alignas(kLine) Tail {
 // streams overlap the others.
 class Pass {
  public:
-  Pass(const Matrix& weights, const Method& method, Rows rows, const Input* inputs, int64_t tokens)
+  // Columns from `seam` on are summed apart, as those of a short last round always are.
+  Pass(const Matrix& weights, const Method& method, Rows rows, const Input* inputs, int64_t tokens, int64_t seam)
       : weights_(weights), method_(method), shape_(method.shapes[tokens - 1]), rows_(rows), inputs_(inputs),
-        tiles_(ceil_div(rows.count, shape_.rows)), whole_(weights.columns & -method.round_columns) {
+        tiles_(ceil_div(rows.count, shape_.rows)), whole_(weights.columns & -method.round_columns), seam_(seam) {
     for (int64_t r = 0; r < shape_.rows; r++) starts_[r] = std::min(r * tiles_, rows.count - tiles_);
     std::fill_n(totals_, tiles_ * shape_.quads, Quad{});
   }
@@ -63,8 +64,8 @@ class Pass {
     auto address = [&](int64_t tile, int64_t r, int64_t column) {
       return weights_.codes.row(rows_.matrix, rows_.first + starts_[r] + tile) + weights_.bytes(column);
     };
-    for (int64_t column = 0; column < whole_; column += method_.depth) {
-      const int64_t depth = std::min(method_.depth, whole_ - column);
+    for (int64_t column = 0, depth; column < whole_; column += depth) {
+      depth = std::min(method_.depth, (column < seam_ ? seam_ : whole_) - column);
       Quad* const totals = totals_ + first * shape_.quads;
       Tiles tiles{{}, weights_.codes.row_bytes(), count, inputs_, column, depth, totals, scales};
       for (int64_t r = 0; r < shape_.rows; r++) tiles.rows[r] = address(first, r, column);
@@ -90,7 +91,7 @@ class Pass {
   const Method::Shape shape_;
   const Rows rows_;
   const Input* const inputs_;
-  const int64_t tiles_, whole_;
+  const int64_t tiles_, whole_, seam_;
   int64_t starts_[kMostTileRows];
   Quad totals_[kMostTotals];
 };
@@ -157,11 +158,13 @@ Input Multiplier::prepare(int64_t matrix, float* row) const {
   return {row, method_.prepare(row, weights_.padded_columns())};
 }
 
+int64_t Multiplier::whole_columns() const { return weights_.columns & -method_.round_columns; }
+
 // With few tokens, each weight is read once, and fetched just before.
 void Multiplier::stream(Rows rows, const Input* inputs, int64_t count, Products out, float* scratch) const {
   const int64_t gap = ceil_div(rows.count, method_.shapes[count - 1].rows) * weights_.codes.row_bytes();
   Prefetcher prefetcher{0, weights_.bytes(method_.round_columns), gap, kLookahead};
-  Pass(weights_, method_, rows, inputs, count).run(out, prefetcher, scratch);
+  Pass(weights_, method_, rows, inputs, count, whole_columns()).run(out, prefetcher, scratch);
 }
 
 // With more, every token visits a block in L2 while the next block is fetched, at an even pace.
@@ -196,7 +199,8 @@ void Multiplier::revisit(Rows rows, const Input* inputs, int64_t count, Products
     }
     for (int64_t pass = 0, done = 0; pass < passes; pass++) {
       const int64_t tokens = ceil_div(count - done, passes - pass);
-      Pass(form, method, block, inputs + done, tokens).run({out[done] + row, out.stride}, prefetcher, scratch);
+      const Products products{out[done] + row, out.stride};
+      Pass(form, method, block, inputs + done, tokens, whole_columns()).run(products, prefetcher, scratch);
       done += tokens;
     }
   }

@@ -85,6 +85,7 @@ class Multiplier {
   int64_t scratch_floats(int64_t tokens) const;
 
  private:
+  int64_t whole_columns() const;  // in whole rounds of the inner loop
   void stream(Rows rows, const Input* inputs, int64_t count, Products out, float* scratch) const;
   void revisit(Rows rows, const Input* inputs, int64_t count, Products out, const char* upcoming, float* scratch) const;
 

@@ -65,9 +65,9 @@ def test_linear(cpu, reference, quant, dtype, columns, outputs, tokens):
 
 
 @pytest.mark.parametrize("quant", KERNELS, ids=name_of)
-@pytest.mark.parametrize(("dtype", "columns"), [(torch.float32, 4352), (torch.bfloat16, 2240)])
+@pytest.mark.parametrize(("dtype", "columns"), [(torch.float32, 4400), (torch.bfloat16, 2304)])
 def test_a_row_is_the_same_in_registers_and_decoded(cpu, reference, set_threads, quant, dtype, columns):
-    """Rows are long enough for several runs of the inner loop, and there are several blocks of them."""
+    """Rows are long enough for several runs of the inner loop, with and without a short last round."""
     spec = hal.LinearSpec(in_features=columns, out_features=43, dtype=dtype, quant=quant)
     weights, x = sample_weights(spec), rows(9, columns, dtype)
     linear = cpu.build(spec, **weights)
