@@ -39,6 +39,7 @@ class Plan:
     side: int  # of the matrix product
     rounds: int
     quants: tuple[str, ...] = ("w8a8", "w8a16")  # of the experts
+    cache_dtypes: tuple[str, ...] = ("fp8", "int8")  # for the last two steps
 
 
 PLAN = Plan(
@@ -101,11 +102,15 @@ class Race:
         ends = replace(options, tokens=tuple(dict.fromkeys((options.tokens[0], options.tokens[-1]))))
         for op in "moe", "router", "linear", "norm", "qkv", "deltanet":
             yield from cases(op, backend, ends)
+        attention = layer_specs("attention", options)[0]
+        for cache_dtype in self.plan.cache_dtypes:
+            named = {f"{name}, {cache_dtype}": step for name, step in list(steps.items())[-2:]}
+            yield from cases_of(backend, attention.replace(cache_dtype=cache_dtype), named)
         yield from cases("experts", backend, replace(ends, quants=self.plan.quants))
 
     def run(self, case: Case) -> Row:
         op, draw = case.op, case.draw()
-        kind, plain = op.support.op, getattr(op.spec, "quant", None) is None
+        kind, plain = op.support.op, not (getattr(op.spec, "quant", None) or getattr(op.spec, "cache_dtype", None))
         floor = max(draw.bytes / max(self.copy_rate, self.read_rate), draw.flops / self.flop_rate)
         row = Row(kind, case.name, floor * 1e6, share_wanted(kind, draw.arguments) if plain else None)
         makers = {name: (lambda *_, call=call: call) for name, call in case.baselines.items()}

@@ -4,6 +4,7 @@ Meta tensors go through `build` and the real host wrappers, so Triton specialise
 """
 
 import functools
+import itertools
 import re
 import subprocess
 from typing import NamedTuple
@@ -257,6 +258,24 @@ def test_every_format_compiles_well(chip, quant, model, dtype, tmp_path):
     gpu = CompilingGpu(chip, tmp_path, only={"_gemm", "_project_and_combine", "_quantize_runs"})
     gpu.run([model_specs(dtype, quant)[model][0].experts], [1, 256, 4096])
     assert {"_gemm", "_project_and_combine"} <= {binary.name for binary in gpu.binaries.values()}
+    assert not gpu.problems(), "\n".join(gpu.problems())
+
+
+def cache_matrix():
+    """Heads of 128, 256 and 64."""
+    models = MODELS[0], MODELS[1], "GPT-OSS-20B"
+    for chip, model, cache in itertools.product((*CHIPS.values(), SMALL_CHIP), models, ("fp8", "int8")):
+        marks = () if (chip.capability, model, cache) == (80, MODELS[0], "fp8") else pytest.mark.extended
+        yield pytest.param(chip, model, cache, id=f"sm_{chip.capability}-{model}-{cache}", marks=marks)
+
+
+@pytest.mark.parametrize(("chip", "model", "cache_dtype"), list(cache_matrix()))
+def test_the_8_bit_caches_compile_well(chip, model, cache_dtype, tmp_path):
+    qkv = next(spec for spec in model_specs()[model] if isinstance(spec, hal.QKVSpec))
+    attention = qkv.attention.replace(cache_dtype=cache_dtype)
+    gpu = CompilingGpu(chip, tmp_path, only={"_attend", "_store", "_rotate_and_store"})
+    gpu.run([attention, qkv.replace(attention=attention)], [1, 4096])
+    assert {binary.name for binary in gpu.binaries.values()} == gpu.only
     assert not gpu.problems(), "\n".join(gpu.problems())
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import hal
 from hal import testing
+from hal_backends.cuda._cache import Cache
 from hal_backends.cuda._gpu import Recorder
 from hal_backends.cuda._interpreter import InterpretedGpu
 from hal_backends.cuda._kernels import attention, experts
@@ -144,7 +145,7 @@ def test_a_long_sequence_is_split_beside_short_ones(reference, multiprocessors):
     cache, q = hal.KVCache(*randn(2, 140, 16, 1, 16, dtype=spec.dtype)), randn(3, 2, 16, dtype=spec.dtype)
     batch = hal.Batch.create([1] * 3, lengths, [range(139, -1, -1)] * 3, 16)
     gpu = InterpretedGpu(GPU.device, H100._replace(multiprocessors=multiprocessors))
-    arguments = q, cache.k, cache.v, None, batch.kv_lens, batch.block_table
+    arguments = q, Cache(cache.k, cache.v), None, batch.kv_lens, batch.block_table
     out = attention.attend(gpu, *arguments, max_query_len=1, max_kv_len=2100, scale=0.25, sinks=op.weights()["sinks"])
     torch.testing.assert_close(out, op(q, cache, batch), atol=1e-3, rtol=1e-3)
 

@@ -150,7 +150,7 @@ def test_the_gpu_benchmark_runs(clock, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(gpu, "waits_for_device", waits_for_device)
     monkeypatch.setitem(gpu.gpu_peers.OTHERS["experts"], "zeros", lambda *_: lambda x, *_: x * 0)
     plan = gpu.Plan(gpu.Options(model="tiny", tokens=(2,)), ((2, 1, 20), (1, 5, 5)), copied_bytes=64, side=8, rounds=1)
-    plan = dataclasses.replace(plan, quants=("w8a8", "mxfp4"))
+    plan = dataclasses.replace(plan, quants=("w8a8", "mxfp4"), cache_dtypes=("fp8",))
     rows = gpu.run(hal.get_backend("cuda", emulate=True), plan, 600, tmp_path / "report.json")
     assert {row.op for row in rows} == {"experts", "moe", "router", "linear", "norm", "attention", "qkv", "deltanet"}
     assert {name for row in rows for name in row.disagree} == {"zeros"}

@@ -11,6 +11,8 @@ from torch import Tensor
 import hal
 from hal import vendor
 
+from ._cache import Cache
+
 if TYPE_CHECKING:
     from collections.abc import Callable
 
@@ -167,10 +169,10 @@ class Attention(_OnGpu, vendor.AttentionKernel):
 
     def __call__(self, q: Tensor, cache: hal.KVCache, batch: hal.Batch) -> Tensor:
         lengths = _query_start(batch), batch.kv_lens, batch.block_table
-        return self._run(q, cache.k, cache.v, *lengths, max_query_len=batch.max_query_len, max_kv_len=batch.max_kv_len)
+        return self._run(q, _tensors(cache), *lengths, max_query_len=batch.max_query_len, max_kv_len=batch.max_kv_len)
 
     def store(self, k: Tensor, v: Tensor, cache: hal.KVCache, slots: Tensor) -> None:
-        self._store(self.gpu, k, v, cache.k, cache.v, slots)
+        self._store(self.gpu, k, v, _tensors(cache), slots)
 
 
 class QKV(_OnGpu, vendor.QKVKernel):
@@ -190,7 +192,7 @@ class QKV(_OnGpu, vendor.QKVKernel):
         self._run = partial(rotate_and_store, self.gpu, rotation=rotation, norm=norm)
 
     def __call__(self, x: Tensor, cache: hal.KVCache, batch: hal.Batch) -> Tensor:
-        return self._run(x, cache.k, cache.v, batch.slots, batch.positions)
+        return self._run(x, _tensors(cache), batch.slots, batch.positions)
 
 
 class DeltaNet(_OnGpu, vendor.DeltaNetKernel):
@@ -209,6 +211,10 @@ class DeltaNet(_OnGpu, vendor.DeltaNetKernel):
     def __call__(self, qkv: Tensor, a: Tensor, b: Tensor, state: hal.DeltaNetState, batch: hal.Batch) -> Tensor:
         assert batch.state_slots is not None
         return self._run(qkv, a, b, state.conv, state.recurrent, _query_start(batch), batch.kv_lens, batch.state_slots)
+
+
+def _tensors(cache: hal.KVCache) -> Cache:
+    return Cache(cache.k, cache.v, cache.k_scale, cache.v_scale)
 
 
 def _query_start(batch: hal.Batch) -> Tensor | None:

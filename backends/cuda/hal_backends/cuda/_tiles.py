@@ -57,6 +57,7 @@ class Attention(NamedTuple):
     head_dim: int
     decode: bool
     rows: int  # query rows that share a KV head in one sequence, rounded up to a power of two
+    cache: str | None = None  # "e4m3" or "int8"
 
 
 Problem = Gemm | Attention
@@ -76,7 +77,9 @@ def power_of_two(n: int) -> int:
 def problem_key(problem: Problem) -> str:
     """The name of a problem in a tuning file."""
     fields = (
-        f"{name}={str(value).removeprefix('torch.')}" for name, value in zip(problem._fields, problem, strict=True)
+        f"{name}={str(value).removeprefix('torch.')}"
+        for name, value in problem._asdict().items()
+        if (name, value) not in problem._field_defaults.items()  # so that a new field leaves the old names alone
     )
     return " ".join([type(problem).__name__.lower(), *fields])
 
@@ -133,7 +136,7 @@ def _coded_gemm_tile(problem: Gemm, chip: Chip) -> Tile:
     if problem.rows <= 64 or programs < chip.multiprocessors // 2:
         return Tile(64, 64, depth, 4, 4)
     if problem.quant == FP8_INPUTS:  # with more threads than rows, each would fetch its rows' scales one by one
-        return Tile(128, 64, depth, 4, 3)
+        return Tile(128 if _multiplies_from_shared_memory(chip) else 64, 64, depth, 4, 3)
     return Tile(128, 128, depth, 8, 3)
 
 

@@ -9,11 +9,14 @@ import torch
 import triton
 import triton.language as tl
 
+from .._cache import Cache
 from .._gpu import Gpu
 from .._tiles import RESIDENT, Attention, cdiv, power_of_two
-from .common import Block, Blocks, Pointer, Scalar, cache_offset, count_tiles, dense_last, dot, find_tile
+from .cache import get, head_scale
+from .common import Block, Blocks, Pointer, Scalar, count_tiles, dense_last, dot, find_tile
 
 _MOST_SPLITS = 64
+_CACHE_CODES = {torch.uint8: "e4m3", torch.int8: "int8"}
 _LEAST_STEPS, _USUAL_MOST_STEPS = tl.constexpr(2), tl.constexpr(32)  # per split
 _LOG2_E = tl.constexpr(math.log2(math.e))  # scores are kept in base 2, the hardware's exponential
 
@@ -23,6 +26,8 @@ def _attend_range(
     state: Blocks,
     q: Block,
     cache: Blocks,
+    k_scale: Pointer,
+    v_scale: Pointer,
     first_key: Scalar,
     end_key: Scalar,
     newest: Block,
@@ -39,20 +44,17 @@ def _attend_range(
     """Online softmax over keys [first_key, end_key). If MASKED, a row sees only a window that ends at `newest`."""
     acc, peak, total = state
     k, v, table, pages, kv_head = cache
-    dim = tl.arange(0, q.shape[1])[None, :]
     for first in range(first_key, end_key, KEYS):
         key = first + tl.arange(0, KEYS)
         entry, slot = key.to(tl.uint32) // PAGE, key.to(tl.uint32) % PAGE  # unsigned, these are a shift and a mask
-        readable = tl.full((KEYS, 1), True, tl.int1)
+        used = tl.full((KEYS, 1), True, tl.int1)
         if MASKED:  # unused slots may hold NaN, which a zero weight would not remove
-            readable = (key < end_key)[:, None]
+            used = (key < end_key)[:, None]
             page = tl.load(table + entry.to(tl.int32), mask=key < end_key, other=0)
         else:
             page = tl.load(table + entry.to(tl.int32))
-        if q.shape[1] != HEAD:
-            readable &= dim < HEAD
         page = tl.minimum(tl.maximum(page, 0), pages - 1)[:, None]  # a bad table must not fault
-        keys = tl.load(k + cache_offset(page, slot[:, None], kv_head, dim, K_STRIDES), mask=readable, other=0.0)
+        keys = get(k, k_scale, page, slot[:, None], kv_head, used, K_STRIDES, HEAD, q.shape[1], q.dtype)
         scores = dot(q, tl.trans(keys), tl.zeros((q.shape[0], KEYS), tl.float32))
         if softcap is None:
             unit = scale * _LOG2_E  # positive, so it can wait and fuse with the subtraction
@@ -69,7 +71,7 @@ def _attend_range(
         decay = tl.exp2(peak - shift)
         total = total * decay + tl.sum(weights, 1)
         peak = new_peak
-        values = tl.load(v + cache_offset(page, slot[:, None], kv_head, dim, V_STRIDES), mask=readable, other=0.0)
+        values = get(v, v_scale, page, slot[:, None], kv_head, used, V_STRIDES, HEAD, q.shape[1], q.dtype)
         acc = dot(weights.to(values.dtype), values, acc * decay[:, None])
     return acc, peak, total
 
@@ -86,6 +88,8 @@ def _attend(
     q: Pointer,
     k: Pointer,
     v: Pointer,
+    k_scale: Pointer,
+    v_scale: Pointer,
     sinks: Pointer,
     query_start: Pointer,
     kv_lens: Pointer,
@@ -151,6 +155,8 @@ def _attend(
         total = tl.where(peak > float("-inf"), 1.0, 0.0)
     state = tl.zeros((ROWS, DEPTH), tl.float32), peak, total
     cache = k, v, table + sequence.to(tl.int64) * table_stride, pages, kv_head
+    if k.dtype.element_ty == tl.uint8:
+        scale *= head_scale(k_scale, kv_head, kv_head >= 0, K_STRIDES)
 
     if query_start is None:
         # Each sequence divides its own length. A long one takes more splits, so that the others do not wait for it.
@@ -165,22 +171,24 @@ def _attend(
             edge = tl.maximum(last_position - window + 1 - first_key, 0)
             edge_end = tl.minimum(first_key + (edge + KEYS - 1) // KEYS * KEYS, end_key)
             state = _attend_range(
-                state, queries, cache, first_key, edge_end, newest, window, scale, softcap,
+                state, queries, cache, k_scale, v_scale, first_key, edge_end, newest, window, scale, softcap,
                 K_STRIDES, V_STRIDES, PAGE, HEAD, KEYS, True,
             )  # fmt: skip
             first_key = tl.maximum(first_key, edge_end)
         plain_end = first_key + tl.maximum(end_common - first_key, 0) // KEYS * KEYS
         state = _attend_range(
-            state, queries, cache, first_key, plain_end, newest, window, scale, softcap,
+            state, queries, cache, k_scale, v_scale, first_key, plain_end, newest, window, scale, softcap,
             K_STRIDES, V_STRIDES, PAGE, HEAD, KEYS, False,
         )  # fmt: skip
         first_key = plain_end
     acc, peak, total = _attend_range(
-        state, queries, cache, first_key, end_key, newest, window, scale, softcap,
+        state, queries, cache, k_scale, v_scale, first_key, end_key, newest, window, scale, softcap,
         K_STRIDES, V_STRIDES, PAGE, HEAD, KEYS, True,
     )  # fmt: skip
 
     result = acc * (1.0 / tl.where(total == 0.0, 1.0, total))[:, None]
+    if v.dtype.element_ty == tl.uint8:
+        result *= head_scale(v_scale, kv_head, kv_head >= 0, V_STRIDES)
     # Derived anew from scalars: addresses kept from the prologue would hold registers through the loops.
     heads, lane = tl.num_programs(1) * GROUP, first_row % GROUP + tl.arange(0, ROWS)
     real = lane < (query_len - first_row // GROUP) * GROUP
@@ -229,8 +237,7 @@ def count_splits(programs: int, most_steps: int, multiprocessors: int) -> tuple[
 def attend(
     gpu: Gpu,
     q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
+    cache: Cache,
     query_start: torch.Tensor | None,
     kv_lens: torch.Tensor,
     table: torch.Tensor,
@@ -243,16 +250,16 @@ def attend(
     softcap: float | None = None,
     sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`k` and `v` are [pages, page size, KV heads, D], with any strides. No `query_start` means a decode batch.
+    """No `query_start` means a decode batch.
 
     The two bounds only steer the tiling: a batch that exceeds them is slower, not wrong.
     """
     q, table = dense_last(q), dense_last(table)
     tokens, heads, head_dim = q.shape
-    pages, page_size, kv_heads, _ = k.shape
+    pages, page_size, kv_heads, _ = cache.k.shape
     group, sequences, capacity = heads // kv_heads, len(kv_lens), table.shape[1] * page_size
     rows = min(power_of_two(group * (1 if query_start is None else max_query_len)), 256)
-    tile = gpu.tile(Attention(q.dtype, head_dim, query_start is None, rows))
+    tile = gpu.tile(Attention(q.dtype, head_dim, query_start is None, rows, _CACHE_CODES.get(cache.k.dtype)))
     if query_start is None:
         tiles = tokens * cdiv(group, tile.rows)
         most_steps = cdiv(min(max_kv_len, window or max_kv_len), tile.columns)
@@ -267,10 +274,10 @@ def attend(
         log_totals = gpu.empty(tokens, heads, splits, dtype=torch.float32)
     gpu.launch(
         _attend, (tiles, kv_heads, splits),
-        q, k, v, sinks, query_start, kv_lens, table, parts, log_totals,
+        q, *cache, sinks, query_start, kv_lens, table, parts, log_totals,
         tokens, sequences, table.stride(0), capacity, pages, usual_splits,
         *q.stride()[:2], float(scale), window and min(window, 1 << 30), softcap,
-        CAUSAL=causal, GROUP=group, K_STRIDES=k.stride(), V_STRIDES=v.stride(), PAGE=page_size, HEAD=head_dim,
+        CAUSAL=causal, GROUP=group, **cache.layout(),
         ROWS=tile.rows, KEYS=tile.columns, DEPTH=max(16, power_of_two(head_dim)),
         **tile.options(gpu.chip, q.dtype),
     )  # fmt: skip

@@ -1,28 +1,10 @@
 """Reading and writing rows of K or V. Bytes are e4m3 under a scale for each head; int8 has one for each row."""
 
-from typing import Any, NamedTuple
-
-import torch
 import triton
 import triton.language as tl
 
 from .codes import decode_e4m3, decode_int8, encode_e4m3, encode_int8, magnitude
 from .common import Block, Pointer, Scalar
-
-
-class Cache(NamedTuple):
-    k: torch.Tensor  # [pages, page size, KV heads, D], with any strides
-    v: torch.Tensor
-    k_scale: torch.Tensor | None = None  # [KV heads] for e4m3, and [pages, page size, KV heads] for int8
-    v_scale: torch.Tensor | None = None
-
-    def layout(self) -> dict[str, Any]:
-        """A kernel's constants. Four strides for the values are followed by those of their scales."""
-        k_strides, v_strides = (
-            values.stride() + (() if scale is None else scale.stride())
-            for values, scale in ((self.k, self.k_scale), (self.v, self.v_scale))
-        )
-        return {"K_STRIDES": k_strides, "V_STRIDES": v_strides, "PAGE": self.k.shape[1], "HEAD": self.k.shape[3]}
 
 
 @triton.jit

@@ -51,13 +51,6 @@ def local_expert(ids: Pointer, expert_map: Pointer, pair: Block, wanted: Block, 
 
 
 @triton.jit
-def cache_offset(page: Block, slot: Block, head: Block, dim: Block, STRIDES: tl.constexpr) -> Block:
-    """Where an element of K or V lies. The strides are constants, so the usual layouts cost a few shifts."""
-    row = page.to(tl.int64) * STRIDES[0] + slot.to(tl.int64) * STRIDES[1] + head.to(tl.int64) * STRIDES[2]
-    return row + dim.to(tl.int64) * STRIDES[3]
-
-
-@triton.jit
 def find_tile(
     tile: Scalar, query_start: Pointer, sequences: Scalar, tokens: Scalar, rows_per_token: Scalar, ROWS: tl.constexpr
 ) -> tuple[Scalar, Scalar, Scalar, Scalar]:

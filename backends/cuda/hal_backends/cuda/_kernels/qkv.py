@@ -7,9 +7,11 @@ import torch
 import triton
 import triton.language as tl
 
+from .._cache import Cache
 from .._gpu import Gpu
 from .._tiles import cdiv, power_of_two
-from .common import Block, Pointer, Scalar, cache_offset, dense_last
+from .cache import put
+from .common import Block, Pointer, Scalar, dense_last
 
 _HALF_PI = tl.constexpr(math.pi / 2)
 _QUARTERS_PER_RADIAN = tl.constexpr(2 / math.pi)
@@ -47,27 +49,14 @@ def _cos_sin(angle: Block) -> tuple[Block, Block]:
     return sign * tl.where(odd, -sin, cos), sign * tl.where(odd, cos, sin)
 
 
-@triton.jit
-def _put(
-    cache: Pointer,
-    rows: Block,
-    slot: Block,
-    slot_count: Scalar,
-    head: Block,
-    inside: Block,
-    STRIDES: tl.constexpr,
-    PAGE: tl.constexpr,
-) -> None:
-    offset = cache_offset(slot // PAGE, slot % PAGE, head, tl.arange(0, rows.shape[1])[None, :], STRIDES)
-    tl.store(cache + offset, rows, mask=inside & (slot >= 0) & (slot < slot_count))
-
-
 @triton.jit(do_not_specialize=["q_heads", "kv_heads", "slot_count", "position_stride", "axis_stride"])
 def _rotate_and_store(
     qkv: Pointer,
     q_out: Pointer,
     k: Pointer,
     v: Pointer,
+    k_scale: Pointer,
+    v_scale: Pointer,
     slots: Pointer,
     positions: Pointer,
     frequencies: Pointer,
@@ -142,15 +131,14 @@ def _rotate_and_store(
     else:
         slot = tl.load(slots + token)
         values = tl.load(source + kv_heads * HEAD + element, mask=inside, other=0.0)
-        _put(k, result, slot, slot_count, head, inside, K_STRIDES, PAGE)
-        _put(v, values, slot, slot_count, head, inside, V_STRIDES, PAGE)
+        put(k, k_scale, result, slot, slot_count, head, head < heads, K_STRIDES, PAGE, HEAD)
+        put(v, v_scale, values, slot, slot_count, head, head < heads, V_STRIDES, PAGE, HEAD)
 
 
 def rotate_and_store(
     gpu: Gpu,
     qkv: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
+    cache: Cache,
     slots: torch.Tensor,
     positions: torch.Tensor,
     rotation: Rotation | None,
@@ -158,7 +146,7 @@ def rotate_and_store(
 ) -> torch.Tensor:
     """Writes the keys and values to the cache and returns the queries, [T, heads, D]."""
     qkv = dense_last(qkv)
-    pages, page_size, kv_heads, head_dim = k.shape
+    pages, page_size, kv_heads, head_dim = cache.k.shape
     tokens, q_heads = len(qkv), qkv.shape[1] // head_dim - 2 * kv_heads
     q = gpu.empty(tokens, q_heads, head_dim, dtype=qkv.dtype)
     frequencies, axes, factor, adjacent = rotation or (None, None, 1.0, False)
@@ -168,11 +156,11 @@ def rotate_and_store(
     rows = max(1, min(2048 // depth, 16))
     gpu.launch(
         _rotate_and_store, (tokens, cdiv(q_heads, rows) + cdiv(kv_heads, rows)),
-        qkv, q, k, v, slots, positions, frequencies, axes if positions.dim() == 2 else None,
+        qkv, q, *cache, slots, positions, frequencies, axes if positions.dim() == 2 else None,
         q_weight, k_weight, q_heads, kv_heads, pages * page_size, positions.stride(-1), positions.stride(0),
         qkv.stride(0), float(factor), float(eps), float(offset),
         ACROSS_HEADS=across_heads, ADJACENT=adjacent, PAIRS=0 if frequencies is None else len(frequencies),
-        K_STRIDES=k.stride(), V_STRIDES=v.stride(), PAGE=page_size, HEAD=head_dim, ROWS=rows, DEPTH=depth, num_warps=2,
+        **cache.layout(), ROWS=rows, DEPTH=depth, num_warps=2,
     )  # fmt: skip
     return q
 
@@ -183,6 +171,8 @@ def _store(
     new_v: Pointer,
     k: Pointer,
     v: Pointer,
+    k_scale: Pointer,
+    v_scale: Pointer,
     slots: Pointer,
     tokens: Scalar,
     heads: Scalar,
@@ -204,20 +194,18 @@ def _store(
     slot = tl.load(slots + token, mask=token < tokens, other=-1)
     keys = tl.load(new_k + token * k_token_stride + head * k_head_stride + dim, mask=inside)
     values = tl.load(new_v + token * v_token_stride + head * v_head_stride + dim, mask=inside)
-    _put(k, keys, slot, slot_count, head, inside, K_STRIDES, PAGE)
-    _put(v, values, slot, slot_count, head, inside, V_STRIDES, PAGE)
+    put(k, k_scale, keys, slot, slot_count, head, token < tokens, K_STRIDES, PAGE, HEAD)
+    put(v, v_scale, values, slot, slot_count, head, token < tokens, V_STRIDES, PAGE, HEAD)
 
 
-def store(
-    gpu: Gpu, new_k: torch.Tensor, new_v: torch.Tensor, k: torch.Tensor, v: torch.Tensor, slots: torch.Tensor
-) -> None:
+def store(gpu: Gpu, new_k: torch.Tensor, new_v: torch.Tensor, cache: Cache, slots: torch.Tensor) -> None:
     """The KV store alone, for keys and values of [T, KV heads, D]."""
     new_k, new_v = dense_last(new_k), dense_last(new_v)
-    pages, page_size, heads, head_dim = k.shape
+    pages, page_size, heads, head_dim = cache.k.shape
     depth = power_of_two(head_dim)
     rows = min(2048 // depth, 128)
     gpu.launch(
-        _store, (cdiv(len(slots) * heads, rows),), new_k, new_v, k, v, slots, len(slots), heads, pages * page_size,
+        _store, (cdiv(len(slots) * heads, rows),), new_k, new_v, *cache, slots, len(slots), heads, pages * page_size,
         *new_k.stride()[:2], *new_v.stride()[:2],
-        K_STRIDES=k.stride(), V_STRIDES=v.stride(), PAGE=page_size, HEAD=head_dim, ROWS=rows, DEPTH=depth, num_warps=4,
+        **cache.layout(), ROWS=rows, DEPTH=depth, num_warps=4,
     )  # fmt: skip
