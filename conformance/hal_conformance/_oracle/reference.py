@@ -67,7 +67,7 @@ def _run(calls: list[Call], change: Callable[[str, Tensor], Tensor]) -> dict[Cal
         if call.chained:
             inputs, pools = (widen({name: before[name] for name in names}) for names in (call.chained, call.pools))
         pools = {name: pool.clone() for name, pool in pools.items()}
-        sample: Any = sample_of(build.spec)
+        sample: Any = sample_of(_in_float32(build.spec))
         state = (sample.wrap(ops[build], pools), call.sequences.create()) if call.sequences else ()
         before = found[call] = sample.call(ops[build], inputs, *state) | pools
     return found
