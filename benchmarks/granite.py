@@ -31,6 +31,7 @@ PROMPT = "Write a long story about a lighthouse keeper."
 # Long enough to pass through the prefill kernels, and the answer is nowhere in it.
 COUNTING, ANSWER = "".join(f"{number}, " for number in range(41, 60)) + "60,", " 61, 62"
 STOCK = "transformers bf16"
+FOUR_BITS = "int4+g32+int8"  # as in Q4_0: groups of 32, against int8 activations
 PREFILL, DECODE = "prefill", "decode"
 
 
@@ -94,9 +95,13 @@ def check(contenders: dict[str, Contender], tokenizer: Any) -> dict[str, str]:
     return failures
 
 
+def has_four_bits(name: str) -> bool:
+    return "int4" in name or "fp4" in name
+
+
 def rivals(name: str, names: Iterable[str]) -> list[str]:
     """The peers whose weights have at least as many bits."""
-    formats = ("bf16",) if "bf16" in name else ("bf16", "Q8_0")
+    formats = ("bf16",) if "bf16" in name else ("bf16", "Q8_0", "Q4_0") if has_four_bits(name) else ("bf16", "Q8_0")
     return [peer for peer in names if not is_hal(peer) and peer.endswith(formats)]
 
 
@@ -115,16 +120,19 @@ def standing(speeds: dict[str, float], name: str) -> report.Standing:
 
 def targets(prefill: dict[str, float], decode: dict[str, float], quant: list[str]) -> list[Target]:
     share = ratio(decode, "hal bf16", "ceiling of hal bf16")
+    over_q4 = Target(f"hal {FOUR_BITS} over llama.cpp Q4_0", ratio(decode, f"hal {FOUR_BITS}", "llama.cpp Q4_0"), 1.2)
     if report.instructions() == "AVX-512 BF16":
         return [
             Target("hal bf16 over llama.cpp bf16, prefill", ratio(prefill, "hal bf16", "llama.cpp bf16"), 3.3),
             Target("hal bf16 over the ceiling, decode", share, 0.88),
+            over_q4,
         ]
     if report.instructions() == "AVX2":
         return [
             Target("hal bf16 over transformers, prefill", ratio(prefill, "hal bf16", STOCK), 4),
             Target("hal bf16 over transformers, decode", ratio(decode, "hal bf16", STOCK), 4),
             Target("hal bf16 over the ceiling, decode", share, 0.7),
+            over_q4,
             *(
                 Target(f"hal {name} over hal bf16, decode", ratio(decode, f"hal {name}", "hal bf16"), 1.5)
                 for name in quant
@@ -148,7 +156,7 @@ def main(
     prompt_tokens: Annotated[int, typer.Option(min=1)] = 512,
     new_tokens: Annotated[int, typer.Option(min=2)] = 32,
     stock_tokens: Annotated[int, typer.Option(min=0, help="Per round; 0 leaves transformers out.")] = 8,
-    quant: Annotated[list[str], typer.Option(help="int8 schemes to run beside bfloat16.")] = ["w8a8", "w8a16"],  # noqa: B006
+    quant: Annotated[list[str], typer.Option(help="Formats to run beside bfloat16.")] = ["w8a8", FOUR_BITS],  # noqa: B006
     eager: Annotated[bool, typer.Option(help="Also decode without graphs.")] = False,
     memory: bool = True,
     output: Annotated[Path | None, typer.Option(help="Write the results here as JSON.")] = None,
@@ -164,7 +172,10 @@ def main(
 
     tokenizer, contenders, weights = load_tokenizer(folder), dict[str, Contender](), {}
     for scheme in (None, *quant):
-        name, decoder = f"hal {scheme or 'bf16'}", load(folder, hal.get_backend("cpu"), quant=scheme, capture=True)
+        # The peers' files quantise the head too, and Q4_0 gives it more than four bits.
+        head = "w8a8" if scheme and has_four_bits(scheme) else scheme
+        name = f"hal {scheme or 'bf16'}"
+        decoder = load(folder, hal.get_backend("cpu"), quant=scheme, head_quant=head, capture=True)
         contenders[name], weights[name] = (
             InProcess(partial(time_hal, decoder, graph=True), tokenizer),
             bytes_per_token(decoder),
