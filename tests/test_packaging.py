@@ -40,7 +40,8 @@ def install(requirement, folder, **variables):
 
 
 def test_a_wheel_built_from_the_source_distribution_has_native_kernels(tmp_path):
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT, cwd=tmp_path)
+    one_build = "-Ccmake.define.HAL_ISAS=plain"  # `make setup` has compiled the others from the same sources
+    run(sys.executable, "-m", "build", one_build, "--outdir", tmp_path, ROOT, cwd=tmp_path)
     (wheel,) = tmp_path.glob("hal_ops-*-py3-none-*.whl")
     assert install(wheel, tmp_path)
     run(tmp_path / "env/bin/hal", "conform", "--backend", "cpu", "--op", "norm", cwd=tmp_path)

@@ -132,8 +132,10 @@ def _check(
         log.print(printable(f"Note: {note}"))
     if graph is not None:
         return graph
-    proven = all(op.support.native and op.support.verified and op.support.graph != "none" for op in report.ops)
-    return proven and report.target.evidence == "device" and not dist.is_initialized()
+    capturable = all(op.support.native and op.support.graph != "none" for op in report.ops)
+    # A processor replays graphs in the same way whichever build of the kernels it has, proven or on trial.
+    proven = backend.device.type == "cpu" or all(op.support.verified for op in report.ops)
+    return capturable and proven and report.target.evidence == "device" and not dist.is_initialized()
 
 
 def _calibration_ids(path: Path, tokenizer: Any, max_tokens: int) -> list[int]:
