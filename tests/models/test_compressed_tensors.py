@@ -1,4 +1,4 @@
-"""int8 checkpoints that the compressed-tensors library itself writes, and reads back for the expected values."""
+"""Checkpoints that the compressed-tensors library itself writes, and reads back for the expected values."""
 
 import pytest
 import torch
@@ -6,9 +6,9 @@ import torch
 import hal
 
 pytest.importorskip("compressed_tensors")
+import quantised_checkpoints as files
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import save_file
 
 from hal.models import load
@@ -29,21 +29,22 @@ def as_linears(w13, w2):
     return expert
 
 
-def write(family, folder, layout, scheme, strategy="channel", split=True, ignore=IGNORE):
+def write(family, folder, layout, scheme, strategy="channel", split=True, ignore=IGNORE, weights=None):
     """Returns the model with the weights that the files stand for, and the stored tensors."""
-    model = random_checkpoint(family, folder, moe_intermediate_size=46)  # which packs into 11.5 words
+    size = 64 if weights else 46  # which packs into 11.5 words
+    model = random_checkpoint(family, folder, moe_intermediate_size=size)
     stacked = {layer.mlp: layer.mlp.experts for layer in model.model.layers if split}
     for block, experts in stacked.items():
         block.experts = torch.nn.ModuleList(map(as_linears, experts.gate_up_proj, experts.down_proj))
-    group = {"targets": ["Linear"], "weights": INT8 | {"strategy": strategy}}
+    group = {"targets": ["Linear"], "weights": weights or INT8 | {"strategy": strategy}}
     if scheme == "w8a8":
         group["input_activations"] = INT8 | {"strategy": "token", "dynamic": True}
     apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": group}, ignore=ignore))
     for module in model.modules():
         if hasattr(module, "weight_scale"):
-            rows = module.weight if strategy == "channel" else module.weight.reshape(1, -1)
-            scale, _ = calculate_qparams(*rows.aminmax(dim=1), module.quantization_scheme.weights)
-            module.weight_scale.copy_(scale.view_as(module.weight_scale))
+            for name, value in files.scales_of(module.weight, module.quantization_scheme.weights).items():
+                if (parameter := getattr(module, name, None)) is not None:
+                    parameter.copy_(value.view_as(parameter))
     compressor = ModelCompressor.from_pretrained_model(model, layout)
     compressor.compress_model(model)
     stored = {name: tensor.clone() for name, tensor in model.state_dict().items()}
@@ -84,3 +85,22 @@ def test_the_model_computes_with_the_stored_integers(tmp_path, family, layout, s
         assert moe.spec.experts.quant is None
     (found,) = stepped_logits(model, [IDS], [24])
     assert_close(found, stock(IDS[None]).logits[0], torch.float32, scheme if scheme == "w8a8" else None)
+
+
+@pytest.mark.parametrize(
+    ("stored_as", "scheme"),
+    [
+        (files.FP8_BLOCK, "fp8_group"),
+        (files.FP8_TENSOR, "fp8_row"),
+        (files.MXFP8, "mxfp8"),
+        (files.MXFP4, "mxfp4"),
+        (files.NVFP4, "nvfp4"),
+        (files.int4(32, symmetric=False), "int4"),
+    ],
+)
+@torch.no_grad()
+def test_the_other_formats_load_as_the_library_saves_them(cpu, tmp_path, stored_as, scheme):
+    stock, _ = write("qwen3_moe", tmp_path, stored_as[0], scheme, weights=stored_as[1], ignore=IGNORE[:2])
+    model = load(tmp_path, cpu)
+    assert model.layers[0].feed_forward.moe.spec.experts.quant.scheme == scheme
+    assert_close(stepped_logits(model, [IDS], [24])[0], stock.float()(IDS[None]).logits[0], torch.float32)

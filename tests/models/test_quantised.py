@@ -1,6 +1,9 @@
 """Quantised checkpoints through the runner, against transformers on their decoded weights."""
 
+import os
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -63,12 +66,13 @@ def test_each_spelling_runs_compressed_as_the_check_says(cpu, written, name):
 
 
 def emulated_cases():
-    """Each spelling meets one backend in CI."""
+    """CI takes a spread."""
     backends = ["ascend", "biren", "corex"]
     for index, name in enumerate(SPELLINGS):
         for backend in backends:
-            in_ci = index % 2 == 0 and backend == backends[index % 3]
+            in_ci = index % 4 == 2 and backend == backends[index % 3]
             yield pytest.param(backend, name, marks=() if in_ci else pytest.mark.extended)
+        yield pytest.param("cuda", name, marks=pytest.mark.extended)  # the interpreter is slow
 
 
 @pytest.mark.parametrize(("backend", "name"), list(emulated_cases()))
@@ -107,6 +111,18 @@ def test_the_ranks_hold_the_whole_models_weights_between_them(cpu, written, name
     else:
         shares = [matrices(Shard(tp_size=2, tp_rank=rank)) for rank in range(2)]
         assert torch.equal(torch.cat(shares, 2), matrices(Shard()))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["deepseek", "awq"])
+def test_two_tensor_parallel_processes_give_the_same_tokens(run, written, name):
+    arguments = ["run", str(written(name)[0]), "--tokens", "5,8,13", "--max-new-tokens", "12"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
+    torchrun += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    command, environment = [*torchrun, "-m", "hal", *arguments, "--tp", "2"], os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.split()[-1] == run(*arguments)[1].split()[-1]
 
 
 def test_fp4_experts_are_found_where_the_config_says_only_fp8(cpu, tmp_path):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from pydantic import AliasChoices, Field
 from torch import Tensor
 
@@ -17,6 +18,8 @@ from hal.models._stored_quant.matrix import StoredMatrix
 from hal.models._stored_quant.module import FLOATS, WORDS, StoredModule, nibbles
 from hal.models._stored_quant.names import expressions
 from hal.models._stored_quant.storage import Layout, NotCovered, Storage, int4_format
+
+_LOW = 0x0F0F0F0F  # each byte's low nibble
 
 
 class _Config(Fields):
@@ -62,6 +65,10 @@ def _in_order(words: Tensor) -> Tensor:
 
 
 def _unpack(words: Tensor, rows: range) -> Tensor:
+    """Pairs each input with the next a word at a time, so that no code is ever widened to a byte."""
     first = rows.start // 8
-    codes = _in_order(words[:, first : rows[-1] // 8 + 1])[:, rows.start - 8 * first :: rows.step][:, : len(rows)]
-    return (codes[0::2] | codes[1::2] << 4).T
+    even, odd = (words[parity::2, first : rows[-1] // 8 + 1] for parity in (0, 1))
+    low, high = even & _LOW | (odd & _LOW) << 4, even >> 4 & _LOW | odd & ~_LOW
+    # The bytes of `low` hold the outputs 0, 4, 1, 5, and those of `high` 2, 6, 3, 7.
+    pairs = torch.stack([low.T, high.T], 1).contiguous().view(torch.uint8).unflatten(-1, (-1, 2, 2))
+    return pairs.permute(0, 4, 1, 3, 2).flatten(0, 3)[rows.start - 8 * first :: rows.step][: len(rows)]

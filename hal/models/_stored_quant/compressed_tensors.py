@@ -159,12 +159,10 @@ def _format(weights: _Arguments, inputs: _Arguments | None) -> QuantSpec | None:
 
 
 def _read_int8(module: StoredModule, layout: Layout) -> StoredMatrix:
-    name = module.weight
+    name, scale = module.weight, module.grid(_symmetric_scale(module), FLOATS, layout.block)
     if f"{name}_packed" in module.tensors:
-        codes, unpack = module.packed(f"{name}_packed", WORDS, 4), _minus_128
-    else:
-        codes, unpack = module.tensor(name, ("int8",), *module.plain_shape()), take_rows
-    return module.matrix(layout, codes, unpack, scale=module.grid(_symmetric_scale(module), FLOATS, layout.block))
+        return module.matrix(layout, module.packed(f"{name}_packed", WORDS, 4), _minus_128, scale=scale)
+    return module.matrix(layout, module.tensor(name, ("int8",), *module.plain_shape()), scale=scale)
 
 
 def _minus_128(codes: Tensor, rows: range) -> Tensor:
@@ -178,7 +176,7 @@ def _read_int4(module: StoredModule, layout: Layout) -> StoredMatrix:
     if layout.quant.zero_point:  # packed down the rows
         words = module.tensor(f"{name}_zero_point", WORDS, -(-rows // 8), groups)
         grids["zero"] = nibbles(words.mT)[..., :rows].mT
-    return module.matrix(layout, module.packed(f"{name}_packed", WORDS, 8), **grids)
+    return module.matrix(layout, module.packed(f"{name}_packed", WORDS, 8), take_rows, **grids)
 
 
 def _read_fp8(module: StoredModule, layout: Layout) -> StoredMatrix:

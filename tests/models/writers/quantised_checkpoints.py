@@ -62,7 +62,7 @@ def scales_of(weight, arguments):
         largest = generate_gparam(*weight.aminmax()).log2().floor()
         found["weight_global_scale"] = (largest - (weight[0, :3] > 0).sum()).exp2()
     scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), arguments, *found.values())
-    if arguments.type == "int":
+    if (arguments.type, arguments.num_bits) == ("int", 4):
         scale = scale.half().float()  # GPTQ and AWQ store them so
     return found | {"weight_scale": scale, "weight_zero_point": zero}
 
