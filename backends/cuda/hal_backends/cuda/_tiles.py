@@ -145,7 +145,9 @@ def _attention_tile(problem: Attention, chip: Chip) -> Tile:
     if problem.dtype == torch.float32:
         return Tile(16, 32 if depth <= 64 else 16, depth, 4 if depth <= 64 else 8, 2)
     if problem.decode or problem.rows <= 16:
-        return Tile(16, 64 if depth <= 128 else 32, depth, 4, 5)
+        keys = 64 if depth <= 128 else 32
+        # int8 rows are scaled in float32, which takes twice the registers.
+        return Tile(16, keys // 2 if problem.cache == "int8" else keys, depth, 4, 5)
     if _multiplies_from_shared_memory(chip):
         return Tile(128, 64 if depth <= 128 else 32, depth, 8, 5)
     return Tile(128 if depth <= 128 else 64, 64 if depth <= 64 else 32, depth, 8, 5)
