@@ -117,7 +117,7 @@ def multiply_codes(
             weights = _decode(weights, zero, None if ON_SUMS else scale, CODES, inputs.dtype)
         if ON_SUMS:
             sums = dot(weights, inputs, tl.zeros_like(acc))
-            if scales is not None:
+            if scale is not None:
                 sums *= scale.to(tl.float32)
             if a_scales is not None:
                 sums *= tl.trans(
