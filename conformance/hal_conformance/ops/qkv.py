@@ -179,7 +179,8 @@ def positions(draw: Draw) -> Calls:
 
 
 def _with_attention(scope: Scope) -> Variants:
-    for name, spec in scope.varied({}):
+    # An input that is quantised near a tie may move q by more than attention's own tolerance allows.
+    for name, spec in scope.varied({"quant": None, "smooth": False}):
         for kernel in scope.capabilities.kernels:
             if kernel.op == "attention" and not kernel.objections(spec.attention.replace(max_tokens=spec.max_tokens)):
                 yield name, spec, {"attention": kernel.name}
