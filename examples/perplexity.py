@@ -1,6 +1,6 @@
 """How much each weight format raises a model's perplexity on a text.
 
-python examples/perplexity.py MODEL Isaac.Newton-Opticks.txt --quant fp8 --quant int4-g32-a8 --head-quant w8a16
+python examples/perplexity.py MODEL Isaac.Newton-Opticks.txt --quant fp8 --quant int4+g32+int8 --head-quant w8a16
 """
 
 import json

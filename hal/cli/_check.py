@@ -18,7 +18,9 @@ def check(
     ] = None,
     dtype: Annotated[str | None, typer.Option(help="bfloat16, float16 or float32; by default the model's.")] = None,
     state_dtype: Annotated[str | None, typer.Option(help="Of the delta net's state; by default the model's.")] = None,
-    quant: Annotated[str | None, typer.Option(help="As in fp8 or int4-g32-zp-a8; by default the checkpoint's.")] = None,
+    quant: Annotated[
+        str | None, typer.Option(help="As in fp8 or int4+g32+zero+int8; by default the checkpoint's.")
+    ] = None,
     head_quant: Annotated[str | None, typer.Option(help="The same, for the output head.")] = None,
     cache_dtype: Annotated[str | None, typer.Option(help="fp8 or int8; by default the model's dtype.")] = None,
     tp: Annotated[int, typer.Option("--tp", "--tp-size", help="Tensor-parallel ranks.")] = 1,

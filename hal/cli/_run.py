@@ -49,7 +49,7 @@ def run(
     ] = None,
     dtype: Annotated[str | None, typer.Option(help="By default, the checkpoint's.")] = None,
     state_dtype: Annotated[str | None, typer.Option(help="Of the delta net's state; by default the model's.")] = None,
-    quant: Annotated[str | None, typer.Option(help="Quantise while loading, as in fp8 or int4-g32-zp-a8.")] = None,
+    quant: Annotated[str | None, typer.Option(help="Quantise while loading, as in fp8 or int4+g32+zero+int8.")] = None,
     head_quant: Annotated[str | None, typer.Option(help="The same, for the output head.")] = None,
     cache_dtype: Annotated[str | None, typer.Option(help="fp8 or int8; by default the model's dtype.")] = None,
     calibration: Annotated[Path | None, typer.Option(help="A text file to set w8a8's smoothing from.")] = None,

@@ -17,7 +17,7 @@ from hal.formats.quant import QuantSpec
 from hal.models._config import Config
 from hal.models._memory import cache_bytes_per_token, weight_bytes
 from hal.models._parse import ModelSource, UnknownFamily, load_config
-from hal.models._quant_name import ACTIVATIONS, quant_name
+from hal.models._quant_choice import ACTIVATIONS
 from hal.models._report import CheckReport, Memory, OpCheck
 from hal.models._shard import Shard
 from hal.models._specs import ModelSpecs, Options, derive, parse_options
@@ -101,8 +101,8 @@ def check(
         options={
             "dtype": specs and dtype_name(specs.dtype),
             "state_dtype": options.state_dtype and dtype_name(options.state_dtype),
-            "quant": ACTIVATIONS if options.quantize_activations else options.quant and quant_name(options.quant),
-            "head_quant": options.head_quant and quant_name(options.head_quant),
+            "quant": ACTIVATIONS if options.quantize_activations else options.quant and options.quant.name,
+            "head_quant": options.head_quant and options.head_quant.name,
             "cache_dtype": options.cache_dtype,
             **grid,
             **sizes,

@@ -5,11 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from hal import QuantSpec
-from hal.models._quant_name import with_activations
+from hal.formats.registry import FORMATS
 from hal.models._stored_quant import Storage
 from hal.models._stored_quant.matrix import common_format
 from hal.models._stored_quant.names import aliases
 from hal.models._stored_quant.storage import CACHE_SCALES, FLOAT_ACTIVATIONS
+
+ACTIVATIONS = "activations"  # as `quant`: keep the checkpoint's formats, and quantise their inputs
+
+
+def with_activations(quant: QuantSpec) -> QuantSpec:
+    """With the 8-bit activations that the format takes, if it takes any."""
+    kinds = FORMATS[quant.scheme].choices.get("activations")
+    return quant.model_copy(update={"activations": kinds[0]}) if kinds else quant
 
 
 @dataclass

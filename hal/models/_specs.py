@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import torch
-from pydantic import BeforeValidator, ValidationError
+from pydantic import ValidationError
 
 from hal import InvalidInput, QuantSpec
 from hal.core.files import explain
@@ -16,8 +16,7 @@ from hal.models._config import Config
 from hal.models._layer_plan import LayerPlan, plan_layers
 from hal.models._layers import LayerBuilder, Specs
 from hal.models._parse import ModelSource, load_config
-from hal.models._quant_choice import QuantChoice
-from hal.models._quant_name import ACTIVATIONS, parse_quant
+from hal.models._quant_choice import ACTIVATIONS, QuantChoice
 from hal.models._rope import longest_context
 from hal.models._shard import Shard
 from hal.models._stored_quant import NotCovered, storage_of
@@ -48,8 +47,8 @@ class ModelSpecs:
 class Options(Model):
     dtype: DType | None = None
     state_dtype: DType | None = None
-    quant: Annotated[QuantSpec | None, BeforeValidator(parse_quant)] = None
-    head_quant: Annotated[QuantSpec | None, BeforeValidator(parse_quant)] = None
+    quant: QuantSpec | None = None
+    head_quant: QuantSpec | None = None
     quantize_activations: bool = False
     """In the formats that the checkpoint has."""
     cache_dtype: Literal["fp8", "int8"] | None = None
@@ -77,7 +76,7 @@ def model_specs(
     """The specs of a Hugging Face name, a folder, a `config.json` or a config's dict. No weights are read.
 
     `dtype` and the formats default to the checkpoint's. `quant` is for the experts and the projections inside the
-    layers, and `head_quant` for the output head; either may be a name, such as "int4-g32-zp-a8". `state_dtype` is the
+    layers, and `head_quant` for the output head; either may be a name, such as "int4+g32+zero+int8". `state_dtype` is the
     delta net's, and `cache_dtype` is "fp8" or "int8". `max_position` lowers the model's context length.
     An unknown family raises `Unsupported`.
     """
@@ -116,7 +115,7 @@ def derive(config: Config, options: Options) -> ModelSpecs:
         except NotCovered as gap:
             gaps.append(f"{gap}; the ops are checked as for a dequantised copy")
     elif options.quantize_activations:
-        raise InvalidInput(f"quant is {ACTIVATIONS}, and the weights are float; expected a format, as in int4-a8")
+        raise InvalidInput(f"quant is {ACTIVATIONS}, and the weights are float; expected a format, as in int4+int8")
     sizes = options.block_size, options.cache_dtype, max_position
     builder = LayerBuilder(config, dtype, options.state_dtype, options.shard, *sizes, common, bool(storage), gaps)
 

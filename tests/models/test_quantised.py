@@ -17,7 +17,6 @@ import quantised_checkpoints as files
 from quantised_checkpoints import IDS, SPELLINGS
 
 from hal.models import Ranks, Shard, check, load, model_specs
-from hal.models._quant_name import quant_name
 from hal.models.testing import assert_close, ops_of, row_errors, stepped_logits
 
 pytestmark = pytest.mark.filterwarnings("ignore::hal.FallbackWarning")
@@ -46,12 +45,12 @@ def logits(model, **options):
 def formats(model):
     mixer, moe = model.layers[0].mixer, model.layers[0].feed_forward.moe
     specs = [(getattr(mixer, "qkv", None) or mixer.input).spec, mixer.output.spec, moe.spec.experts]
-    return [quant_name(spec.quant) if spec.quant else "float" for spec in specs]
+    return [spec.quant.name if spec.quant else "float" for spec in specs]
 
 
 def quants(specs):
     parts = [part for spec in specs for part in (spec.parts().values() if isinstance(spec, hal.MoESpec) else [spec])]
-    return sorted(quant_name(part.quant) for part in parts if getattr(part, "quant", None))
+    return sorted(part.quant.name for part in parts if getattr(part, "quant", None))
 
 
 @pytest.mark.filterwarnings("error:.*decoded to float")
@@ -191,10 +190,10 @@ def test_quantised_tensors_behind_a_float_config_are_refused(cpu, written, tmp_p
         load(tmp_path, cpu)
 
 
-def test_a8_keeps_the_stored_codes_and_quantises_the_activations(cpu, written):
+def test_quant_activations_keeps_the_stored_codes_and_quantises_the_activations(cpu, written):
     folder, expected = written("gpt-oss")
-    model = load(folder, cpu, quant="a8")
-    assert formats(model) == ["float", "float", "mxfp4-a8"]
+    model = load(folder, cpu, quant="activations")
+    assert formats(model) == ["float", "float", "mxfp4+int8"]
     assert 1e-4 < row_errors(logits(model), expected).median() < 0.03
 
 
@@ -207,12 +206,22 @@ def test_another_format_requantises_the_decoded_weights(cpu, written):
 
 @pytest.mark.parametrize(
     "quant",
-    ["fp8-a8", "fp8_group", "fp8_row", "fp8_tensor", "mxfp8", "mxfp4-a8", "nvfp4", "int4-g128", "int4-g32-zp-a8"],
+    [
+        "fp8+fp8",
+        "fp8_group",
+        "fp8_row",
+        "fp8_tensor",
+        "mxfp8",
+        "mxfp4+int8",
+        "nvfp4",
+        "int4+g128",
+        "int4+g32+zero+int8",
+    ],
 )
 def test_quantising_while_loading_gives_what_quantize_gives(cpu, hybrid, quant):
     folder, stock = hybrid
     model = load(folder, cpu, quant=quant, head_quant=quant)
-    assert [*formats(model), quant_name(model.head.spec.quant)] == [quant] * 4
+    assert [*formats(model), model.head.spec.quant.name] == [quant] * 4
     for op, weight in (
         (model.head, stock.lm_head),
         (model.layers[0].mixer.output, stock.model.layers[0].linear_attn.out_proj),

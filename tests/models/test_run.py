@@ -94,7 +94,7 @@ def test_a_calibration_text_reads_alike_however_it_was_saved(run, talker):
         (("--tokens", 5, "--tp", 2), 2, "torchrun"),
         (("--tokens", 5, "--backend", "nobody"), 2, "nobody"),
         (("--tokens", 5, "--max-position", 8), 2, "too long"),
-        (("--tokens", 5, "--quant", "fp8-zp"), 2, "fp8 takes no zero_point"),
+        (("--tokens", 5, "--quant", "fp8+zero"), 2, "fp8 takes no zero_point"),
     ],
 )
 def test_a_call_that_cannot_be_answered_names_the_cause(run, hybrid, arguments, code, message):

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 import hal
 from hal.models import Shard, check, model_specs
-from hal.models._quant_name import quant_name
 
 QWEN = {"model_type": "qwen3_moe", "dtype": "bfloat16", "head_dim": 128, "num_hidden_layers": 12}
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -87,7 +86,7 @@ def test_deepseek_v4s_experts_are_fp4_unless_it_says_otherwise(fields, scheme):
 def test_autoawqs_own_file_is_read(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN))
     (tmp_path / "quant_config.json").write_text(json.dumps({"w_bit": 4, "q_group_size": 64, "zero_point": True}))
-    assert quant_name(model_specs(tmp_path).layers[0]["qkv"].quant) == "int4-g64-zp"
+    assert model_specs(tmp_path).layers[0]["qkv"].quant.name == "int4+g64+zero"
 
 
 def test_ranks_divide_whole_blocks_or_hear_which_sizes_work(cpu):
@@ -102,7 +101,8 @@ def test_ranks_divide_whole_blocks_or_hear_which_sizes_work(cpu):
 
 
 @pytest.mark.parametrize(
-    ("quant", "message"), [("int4-g48", "48"), ("w8a16-a8", "no -a8"), ("a8", "are float"), ("fp8-x", "fp8-x")]
+    ("quant", "message"),
+    [("int4+g48", "48"), ("w8a16+int8", "takes no activations"), ("activations", "are float"), ("fp8-x", "fp8-x")],
 )
 def test_a_wrong_format_name_is_refused(quant, message):
     with pytest.raises(hal.InvalidInput, match=message):

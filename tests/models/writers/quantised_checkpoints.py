@@ -258,12 +258,12 @@ SPELLINGS = {
     "compressed-mxfp8": _compressed({"Linear": MXFP8}, "mxfp8 mxfp8 mxfp8", sizes=RAGGED),
     "compressed-mxfp4": _compressed({"Linear": MXFP4}, "float float mxfp4", ["lm_head", "re:.*self_attn.*"]),
     "compressed-nvfp4": _compressed({"Linear": NVFP4}, "nvfp4 nvfp4 nvfp4", **_HYBRID),
-    "compressed-int4": _compressed({"Linear": int4(32)}, "int4-g32 int4-g32 int4-g32", sizes=RAGGED),
-    "compressed-int4-zeros": _compressed({"Linear": int4(128, False)}, "int4-g128-zp int4-g128-zp int4-g128-zp"),
-    "compressed-int4-rows": _compressed({"Linear": int4(-1)}, "int4-g128 int4-g128 int4-g128", sizes=RAGGED),
+    "compressed-int4": _compressed({"Linear": int4(32)}, "int4+g32 int4+g32 int4+g32", sizes=RAGGED),
+    "compressed-int4-zeros": _compressed({"Linear": int4(128, False)}, "int4+g128+zero int4+g128+zero int4+g128+zero"),
+    "compressed-int4-rows": _compressed({"Linear": int4(-1)}, "int4+g128 int4+g128 int4+g128", sizes=RAGGED),
     "compressed-mixed": _compressed(
         {"q_proj": FP8_ROW, "[kv]_proj": FP8_BLOCK, "o_proj": NVFP4, "down_proj": int4(64, False), "Linear": int4(256)},
-        "fp8_group nvfp4 int4-g64-zp",
+        "fp8_group nvfp4 int4+g64+zero",
     ),
     "modelopt-nvfp4": Spelling(
         {"quantization": {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": ["lm_head", "*.0.self_attn.o*"]}},
@@ -285,18 +285,18 @@ SPELLINGS = {
     "gptq": Spelling(
         {"quant_method": "gptq", "bits": 4, "dynamic": {"-:.*o_proj": {}, r"+:.*\.experts\.": {"group_size": 32}}},
         {"o_proj": None, EXPERTS: gptq(32), MATRICES: gptq(128)},
-        "int4-g128 float int4-g32",
+        "int4+g128 float int4+g32",
     ),
     "gptq-zeros": Spelling(
         {"bits": 4, "group_size": 64, "sym": False},
         {MATRICES: gptq(64, symmetric=False)},
-        "int4-g64-zp " * 3,
+        "int4+g64+zero " * 3,
         file="quantize_config.json",
     ),
     "gptq-v2-rows": Spelling(
         {"quant_method": "gptq", "bits": 4, "group_size": -1, "sym": False, "checkpoint_format": "gptq_v2"},
         {MATRICES: gptq(-1, symmetric=False, version=2)},
-        "int4-g128-zp " * 3,
+        "int4+g128+zero " * 3,
         sizes=RAGGED,
     ),
     "awq": Spelling(
@@ -307,7 +307,7 @@ SPELLINGS = {
             "modules_to_not_convert": ["in_proj_a", "in_proj_b"],
         },
         {"in_proj_[ab]": None, MATRICES: awq(32)},
-        "int4-g32-zp " * 3,
+        "int4+g32+zero " * 3,
         **_HYBRID,
     ),
 }
