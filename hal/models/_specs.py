@@ -76,7 +76,7 @@ def model_specs(
     """The specs of a Hugging Face name, a folder, a `config.json` or a config's dict. No weights are read.
 
     `dtype` and the formats default to the checkpoint's. `quant` is for the experts and the projections inside the
-    layers, and `head_quant` for the output head; either may be a name, such as "int4+g32+zero+int8". `state_dtype` is the
+    layers, and `head_quant` for the output head; either may be a name, such as "int4+g32". `state_dtype` is the
     delta net's, and `cache_dtype` is "fp8" or "int8". `max_position` lowers the model's context length.
     An unknown family raises `Unsupported`.
     """
