@@ -92,6 +92,8 @@ HAL_EXPORT int hal_attention(const Plan* plan, int64_t tokens, const void* q, in
   if (const int status = call.check()) return status;
   const int64_t row_bytes = plan->heads * plan->cache.head_dim * element_size(plan->cache.dtype);
   batch.clear_other_rows(out, row_bytes, [&](int64_t i) { return !batch[i].is_padding(); });
+  if (plan->cache.stored == kE4M3) return run<e4m3>(call, threads);
+  if (plan->cache.stored == kInt8) return run<int8_t>(call, threads);
   return with_float_type(plan->cache.dtype, [&](auto type) { return run<decltype(type)>(call, threads); });
 }
 

@@ -31,6 +31,12 @@ struct Call {
   void* out;
   int64_t group = plan.heads / plan.cache.kv_heads, width = round_up(plan.cache.head_dim, kLanes);
 
+  // Calls `body(Row{})` with the element type of q and the result, which is the cache's unless that holds codes.
+  template <class T, class Body> HAL_INLINE void with_row_type(Body body) const {
+    if constexpr (kIsCode<T>) with_float_type(plan.cache.dtype, body);
+    else body(T{});
+  }
+
   // The keys that some query among `tokens` of a sequence sees.
   Range seen(const Sequence& sequence, Range tokens) const {
     if (!plan.causal) return {0, sequence.keys};
@@ -51,7 +57,7 @@ struct Call {
 
   // Blocks that no query sees are neither checked nor read: an engine may have freed them.
   int check() const {
-    if (!cache.has_memory() || !block_table || !q.data || !out) return kNoMemory;
+    if (!cache.has_memory(plan.cache) || !block_table || !q.data || !out) return kNoMemory;
     if (const int status = batch.check()) return status;
     const int64_t block_size = plan.cache.block_size;
     for (int64_t i = 0; i < batch.sequences; i++) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention_softmax.h"
+#include "e4m3.h"
 #include "kv_cache.h"
 #include "vec_shuffle.h"
 
@@ -11,6 +12,9 @@ namespace hal {
 constexpr int64_t kTileKeys = 128;
 // Few rows read a tile in slices, so that what they transpose stays in L1.
 constexpr int64_t kSliceKeys = 32;
+
+// The products take an 8-bit cache's codes as they are. K's scales go onto the scores, and V's onto the weights.
+template <class T> constexpr bool kIsCode = sizeof(T) == 1;
 
 // Whether each token's heads lie together, so that memory streams only when all heads are read at once.
 inline bool is_token_major(const CacheForm& form, const Pool& pool) {
@@ -71,6 +75,27 @@ template <class T> class Pages {
     });
   }
 
+  // Writes what the loaded codes of `keys` are to be multiplied by, at the keys' places in their tile.
+  void copy_scales(Range keys, int64_t head, float* tile) const {
+    constexpr float kFactor = std::is_same_v<T, e4m3> ? kE4M3Factor : 1;
+    const int64_t stride = pool_.scales.token_stride;
+    for_each_run(keys, [&](Range run) {
+      const float* const from = scales_at(run.first, head);
+      float* const to = tile + uint64_t(run.first) % kTileKeys;
+      int64_t i = 0;
+      for (; stride <= 1 && i + kLanes <= run.size(); i += kLanes)
+        store(to + i, (stride ? load(from + i) : splat(*from)) * kFactor);
+      for (; i < run.size(); i++) to[i] = from[i * stride] * kFactor;
+    });
+  }
+
+  // A block's scales are too few for the processor to see a stream in them.
+  void fetch_scales(Range keys) const {
+    if (pool_.scales.token_stride != 1) return;
+    for (int64_t head = heads_.first; head < heads_.last; head++)
+      for_each_run(keys, [&](Range run) { prefetch(scales_at(run.first, head), run.size() * sizeof(float)); });
+  }
+
   // [key - first, dim]
   ScatteredRows<T> rows(int64_t first, int64_t head) const {
     return {pool_.at<T>(0, 0, head), offsets_ + uint64_t(first) % kTileKeys};
@@ -123,6 +148,10 @@ template <class T> class Pages {
   }
 
  private:
+  const float* scales_at(int64_t key, int64_t head) const {
+    return pool_.scales.at(table_[uint32_t(key) / block_size_], uint32_t(key) % block_size_, head);
+  }
+
   template <class Element> __attribute__((noinline)) static Vec gather(int64_t count, Element element) {
     T lanes[kLanes] = {};
     for (int64_t i = 0; i < count; i++) lanes[i] = element(i);

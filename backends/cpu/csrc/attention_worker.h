@@ -55,8 +55,10 @@ template <class T> class Totals {
     const Plan& plan = call_.plan;
     const int64_t size = plan.cache.head_dim, first_row = call_.batch[job.sequence].first_row;
     call_.for_each_row(job.heads, job.rows, [&](int64_t row, int64_t token, int64_t head) {
-      T* const out = static_cast<T*>(call_.out) + ((first_row + token) * plan.heads + head) * size;
-      total_.finish(row, plan.sinks ? float(plan.sinks[head] * kLog2E) : -kInf, out, size);
+      call_.with_row_type<T>([&](auto type) {
+        auto* const out = static_cast<decltype(type)*>(call_.out) + ((first_row + token) * plan.heads + head) * size;
+        total_.finish(row, plan.sinks ? float(plan.sinks[head] * kLog2E) : -kInf, out, size);
+      });
     });
   }
 
@@ -87,19 +89,14 @@ template <class T> class Worker {
         tile_(memory + at.tile, call.width),
         k_(call.plan.cache, call.cache.k, call.block_table + job.sequence * call.table_width, job.heads),
         v_(call.plan.cache, call.cache.v, call.block_table + job.sequence * call.table_width, job.heads),
-        stage_keys_(job.heads.size() > 1 ? kSliceKeys : 2 * kSliceKeys) {
+        stage_keys_(job.heads.size() > 1 ? kSliceKeys : kIsCode<T> ? kTileKeys : 2 * kSliceKeys) {
     const int64_t first = walk.first / stage_keys_ * stage_keys_;
     if (few_rows_) list(k_, {first, first + stage_keys_}).fetch_now();
     const Sequence sequence = call.batch[job.sequence];
     call.for_each_row(job.heads, job.rows, [&](int64_t row, int64_t token, int64_t head) {
-      const T* const q = call.q.at<T>(sequence.first_row + token, head);
-      Word* const to = queries_ + row * call.width;
-      if constexpr (kDepth == 2) {  // scaling them would round them, so the scores are scaled instead
-        write(to + steps_ - 1, Word{});
-        std::memcpy(to, q, size_ * sizeof(T));
-      } else {
-        for (int64_t i = 0; i < size_; i += kLanes) store(to + i, load(q + i, size_ - i) * scale_);
-      }
+      call.with_row_type<T>([&](auto type) {
+        take_query(call.q.at<decltype(type)>(sequence.first_row + token, head), queries_ + row * call.width);
+      });
       seen_[row] = call.seen(sequence, {token, token + 1});
     });
   }
@@ -110,6 +107,12 @@ template <class T> class Worker {
       keys_ = keys & Range{origin_, origin_ + kTileKeys};
       if (!direct_k_) k_.locate(keys_);
       v_.locate(keys_);
+      if constexpr (kIsCode<T>) {
+        const Range next = walk_ & Range{origin_ + kTileKeys, origin_ + 2 * kTileKeys};
+        k_.fetch_scales(next);
+        v_.fetch_scales(next);
+        k_scales_.head = v_scales_.head = -1;
+      }
       if (few_rows_) stream_tile(softmax);
       else pack_tile(softmax);
     }
@@ -125,6 +128,21 @@ template <class T> class Worker {
     Range rows;
     int64_t place;
   };
+
+  // One head's scales for the tile in hand. Those beside the job's keys hold anything, and no row sees them.
+  struct TileScales {
+    int64_t head;
+    float values[kIsCode<T> ? kTileKeys : 1] = {};
+  };
+
+  template <class Row> HAL_INLINE void take_query(const Row* q, Word* to) const {
+    if constexpr (kDepth == 2) {  // scaling it would round it, so the scores are scaled instead
+      write(to + steps_ - 1, Word{});
+      std::memcpy(to, q, size_ * sizeof(Row));
+    } else {
+      for (int64_t i = 0; i < size_; i += kLanes) store(to + i, load(q + i, size_ - i) * scale_);
+    }
+  }
 
   static Range whole_steps(Range keys) { return {keys.first / kColumns * kColumns, round_up(keys.last, kColumns)}; }
 
@@ -207,10 +225,22 @@ template <class T> class Worker {
                    call_.width, packed_k_.from(0, column), scores_at(block, origin + column), 0, ahead);
   }
 
-  void weigh(Range rows, Range keys) const {
+  // Multiplies the scores or weights of `rows` by their keys' scales.
+  void apply_scales(const Pages<T>& pages, TileScales& scales, Range rows, Range span) const {
+    for (int64_t place = 0; place < rows.size(); place++) {
+      const int64_t head = job_.heads.first + (job_.heads.size() > 1 ? place / job_.rows.size() : 0);
+      if (std::exchange(scales.head, head) != head) pages.copy_scales(keys_, head, scales.values);
+      float* const scores = scores_ + place * kTileKeys;
+      for (int64_t i = span.first; i < span.last; i += kLanes)
+        store(scores + i, load(scores + i) * load(scales.values + i));
+    }
+  }
+
+  void weigh(Range rows, Range keys) {
     const Range span = keys - origin_;
     const Softmax tile = tile_;
     const float cap = float(call_.plan.softcap * kLog2E), scale = scale_;
+    if constexpr (kIsCode<T>) apply_scales(k_, k_scales_, rows, span);
     for (int64_t place = 0; place < rows.size(); place++) {
       float* const scores = scores_ + place * kTileKeys;
       for (int64_t i = span.first; kDepth == 2 && i < span.last; i += kLanes)
@@ -219,6 +249,7 @@ template <class T> class Worker {
       tile.admit(place, scores, span, (seen_[rows.first + place] & keys_) - origin_);
     }
     for (int64_t place = 0; place < rows.size(); place++) tile.weigh<Word>(place, scores_ + place * kTileKeys, span);
+    if constexpr (kIsCode<T>) apply_scales(v_, v_scales_, rows, span);
   }
 
   // A row reads only the values that it sees: a weight of zero would not hide a NaN. Each adds them in the keys' order,
@@ -278,6 +309,7 @@ template <class T> class Worker {
   const Strips<Word> packed_k_, packed_v_;
   const Softmax tile_;
   Pages<T> k_, v_;
+  TileScales k_scales_, v_scales_;
   const int64_t stage_keys_;  // how far fetching runs ahead of reading
   AheadList ahead_;
   int64_t origin_;  // of the tile in hand

@@ -1,5 +1,7 @@
 #include "kv_cache.h"
 
+#include "e4m3.h"
+#include "vec_math.h"
 #include "vec_shuffle.h"
 
 namespace hal {
@@ -53,10 +55,44 @@ void store_head(const CacheForm& form, const Pool& pool, const Heads& rows, int6
   }
 }
 
+// NaN if the row is not finite.
+template <class T> float int8_scale(const T* row, int64_t size) {
+  Vec largest{}, zeros{};
+  for (int64_t d = 0; d < size; d += kLanes) {
+    const Vec x = load(row + d, size - d);
+    largest = max(abs(x), largest);
+    zeros += x * 0;
+  }
+  return std::max(reduce_max(largest) / 127, 1e-6f) + reduce_sum(zeros);
+}
+
+// `store_head` for an 8-bit cache.
+template <class T>
+void encode_head(const CacheForm& form, const Pool& pool, const Heads& rows, int64_t head, const int64_t* slots,
+                 int64_t tokens) {
+  const int64_t size = form.head_dim, stride = pool.dim_stride;
+  const bool is_int8 = form.stored == kInt8;
+  for (int64_t t = 0; t < tokens; t++) {
+    if (slots[t] < 0) continue;
+    const int64_t block = slots[t] / form.block_size, offset = slots[t] % form.block_size;
+    const T* const from = rows.at<T>(t, head);
+    uint8_t* const to = pool.at<uint8_t>(block, offset, head);
+    float* const stored_scale = pool.scales.at(block, offset, head);
+    if (is_int8) *stored_scale = int8_scale(from, size);
+    const float scale = *stored_scale;
+    for (int64_t d = 0; d < size; d += kLanes) {
+      const Vec x = load(from + d, size - d) / scale;
+      const UVec codes = is_int8 ? UVec(x + kRoundingShift) : nearest_e4m3(x);
+      if (stride == 1 && d + kLanes <= size) store_bytes(to + d, codes);
+      else for (int64_t i = 0; i < std::min<int64_t>(kLanes, size - d); i++) to[(d + i) * stride] = uint8_t(codes[i]);
+    }
+  }
+}
+
 }  // namespace
 
 int check_slots(const CacheForm& form, const Cache& cache, const int64_t* slots, int64_t tokens) {
-  if (!cache.has_memory() || !slots) return kNoMemory;
+  if (!cache.has_memory(form) || !slots) return kNoMemory;
   for (int64_t t = 0; t < tokens; t++)
     if (slots[t] >= cache.blocks * form.block_size) return refuse(kBadSlot, t);
   return kOk;
@@ -66,7 +102,9 @@ void store_tokens(const CacheForm& form, const Cache& cache, const Heads& k, con
                   int64_t tokens, int64_t threads) {
   // A task is one head of K or of V, so no two threads write one place even if slots repeat.
   const int64_t heads = form.kv_heads;
-  const auto copy = form.dtype == kFloat32 ? store_head<uint32_t> : store_head<uint16_t>;
+  auto copy = form.dtype == kFloat32 ? store_head<uint32_t> : store_head<uint16_t>;
+  if (form.stored != form.dtype)
+    copy = with_float_type(form.dtype, [](auto type) { return &encode_head<decltype(type)>; });
   parallel_for(tokens * heads * form.head_dim < kElementsWorthThreads ? 1 : threads, 2 * heads,
                [&](int64_t task, int64_t) {
                  if (task < heads)

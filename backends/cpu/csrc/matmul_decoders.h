@@ -10,6 +10,7 @@
 // one in each part, the even ones first. Inputs are put in the same order.
 #pragma once
 
+#include "e4m3.h"
 #include "vec_instructions.h"
 #include "vec_lookup.h"
 
@@ -66,14 +67,6 @@ struct Int8Decoder : PlainDecoder<int8_t> {
   static HAL_INLINE UVec shorts(const int8_t* codes) { return load_bytes_as_shorts(codes); }
   static HAL_INLINE UVec bytes(const int8_t* codes) { return read<UVec>(codes); }
 };
-
-// The bits of an e4m3, moved into a float16, stand for its value over this, subnormals included.
-constexpr float kE4M3Factor = 256;
-
-// 2 * kLanes e4m3 as float16. Widening copies the sign into the top bit of the exponent, which the mask clears.
-HAL_INLINE UVec e4m3_as_f16(const void* codes) {
-  return load_bytes_as_shorts(static_cast<const int8_t*>(codes)) << 7 & 0xbf80bf80u;
-}
 
 // e4m3 in groups of 32 columns or more.
 struct E4M3Decoder {

@@ -1,5 +1,6 @@
 #include "product.h"
 
+#include "e4m3.h"
 #include "vec_shuffle.h"
 
 namespace hal {
@@ -58,7 +59,13 @@ template <class T> struct Reader<ScatteredRows<T>> {
   Reader(const ScatteredRows<T>& whole, int64_t column) : b{opaque(whole.data + column), whole.offsets} {}
   template <int Rows, int Vectors> HAL_INLINE void next(Vec (&right)[Vectors]) {
     const T* const row = b.data + b.offsets[0];
-    if constexpr (!zips(Vectors)) {
+    if constexpr (std::is_same_v<T, e4m3> && Vectors > 1) {
+      HAL_UNROLL for (int v = 0; v < Vectors; v += 2) {
+        const UVec halves = e4m3_as_f16(row + v * kLanes);
+        right[v] = widen_f16(halves, 0);
+        right[v + 1] = widen_f16(halves, 1);
+      }
+    } else if constexpr (!zips(Vectors)) {
       HAL_UNROLL for (int v = 0; v < Vectors; v++) right[v] = widen(row + v * kLanes);
     } else {
       const T* const last = b.data + b.offsets[kStepDepth<T> - 1];
@@ -183,6 +190,8 @@ void multiply(const Shape& shape, const Word* a, int64_t a_stride, const B& b, c
 HAL_INSTANTIATE(float, Strips<const float>);
 HAL_INSTANTIATE(float, ScatteredRows<float>);
 HAL_INSTANTIATE(float, ScatteredRows<f16>);
+HAL_INSTANTIATE(float, ScatteredRows<e4m3>);
+HAL_INSTANTIATE(float, ScatteredRows<int8_t>);
 HAL_INSTANTIATE(WordOf<bf16>, ScatteredRows<bf16>);
 #if defined(HAL_AVX512_DOTS) || defined(HAL_NEON_MATRIX) || defined(HAL_MODEL_DOTS)
 HAL_INSTANTIATE(Pair, Strips<const Pair>);

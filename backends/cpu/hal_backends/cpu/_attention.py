@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, contiguous_format, empty_like, get_num_threads
 
@@ -13,14 +15,29 @@ from hal_backends.cpu._planned import Planned
 from hal_backends.cpu._refusals import refuse
 
 _LONGEST = 2**31 - 1  # a batch's lengths are int32, so no wider window hides anything
+_STORED_CODES = {"int8": 3, "fp8": 4}  # of DType in runtime.h
 
 
 def _cache_form(spec: hal.AttentionSpec) -> _plans.CacheForm:
-    return _plans.CacheForm(DTYPE_CODES[spec.dtype], spec.block_size, spec.num_kv_heads, spec.head_dim)
+    dtype = DTYPE_CODES[spec.dtype]
+    stored = _STORED_CODES[spec.cache_dtype] if spec.cache_dtype else dtype
+    return _plans.CacheForm(dtype, stored, spec.block_size, spec.num_kv_heads, spec.head_dim)
 
 
-def _cache_arguments(k: Tensor, v: Tensor) -> tuple[int, ...]:
-    return k.data_ptr(), *k.stride(), v.data_ptr(), *v.stride(), k.shape[0]
+def _pools(cache: hal.KVCache) -> tuple[Any, ...]:
+    """The tensors of a cache, which end a launch's arguments."""
+    return cache.k, cache.v, cache.k_scale, cache.v_scale
+
+
+def _cache_arguments(k: Tensor, v: Tensor, k_scale: Tensor | None, v_scale: Tensor | None) -> tuple[int, ...]:
+    return k.data_ptr(), *k.stride(), *_scales(k_scale), v.data_ptr(), *v.stride(), *_scales(v_scale), k.shape[0]
+
+
+def _scales(scales: Tensor | None) -> tuple[int, ...]:
+    """An address, and strides for [block, token, head]."""
+    if scales is None:
+        return 0, 0, 0, 0
+    return scales.data_ptr(), *(0, 0, *scales.stride())[-3:]
 
 
 def _heads(x: Tensor) -> tuple[Tensor, int, int, int]:
@@ -46,24 +63,22 @@ class Attention(AttentionKernel):
             scale=spec.scale,
             softcap=spec.softcap or 0.0,
         )
-        self._attention = entry("hal_attention", plan, 22)
-        self._store = entry("hal_store", _cache_form(spec), 20)
+        self._attention = entry("hal_attention", plan, 30)
+        self._store = entry("hal_store", _cache_form(spec), 28)
 
     def __call__(self, q: Tensor, cache: hal.KVCache, batch: hal.Batch) -> Tensor:
         out = empty_like(q, memory_format=contiguous_format)
-        launch(self._attend, q, cache.k, cache.v, batch.query_start, batch.kv_lens, batch.block_table, out)
+        launch(self._attend, q, batch.query_start, batch.kv_lens, batch.block_table, out, *_pools(cache))
         return out
 
     def store(self, k: Tensor, v: Tensor, cache: hal.KVCache, slots: Tensor) -> None:
-        launch(self._write, k, v, cache.k, cache.v, slots)
+        launch(self._write, k, v, slots, *_pools(cache))
 
-    def _attend(
-        self, q: Tensor, keys: Tensor, values: Tensor, starts: Tensor, kv_lens: Tensor, table: Tensor, out: Tensor
-    ) -> None:
+    def _attend(self, q: Tensor, starts: Tensor, kv_lens: Tensor, table: Tensor, out: Tensor, *pools: Any) -> None:
         q, q_at, token_stride, head_stride = _heads(q)
         tokens, (sequences, width) = q.shape[0], table.shape
         batch = (sequences, starts.data_ptr(), kv_lens.data_ptr(), table.data_ptr(), width)
-        cache = _cache_arguments(keys, values)
+        keys, cache = pools[0], _cache_arguments(*pools)
         status = self._attention(
             tokens, q_at, token_stride, head_stride, *batch, out.data_ptr(), *cache, get_num_threads()
         )
@@ -71,9 +86,9 @@ class Attention(AttentionKernel):
             found = {"query_start": starts, "kv_lens": kv_lens, "block_table": table}
             refuse(status, tokens=tokens, capacity=keys.shape[0], block_size=keys.shape[1], **found)
 
-    def _write(self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    def _write(self, k: Tensor, v: Tensor, slots: Tensor, *pools: Any) -> None:
         (k, *k_layout), (v, *v_layout), tokens = _heads(k), _heads(v), slots.shape[0]
-        cache = _cache_arguments(keys, values)
+        keys, cache = pools[0], _cache_arguments(*pools)
         if status := self._store(tokens, *k_layout, *v_layout, slots.data_ptr(), *cache, get_num_threads()):
             refuse(status, tokens=tokens, capacity=keys.shape[0] * keys.shape[1], slots=slots)
 
@@ -94,22 +109,20 @@ class QKV(QKVKernel, Planned):
         for name, table in tables.items():
             setattr(plan, name, table.data_ptr())
         plan.tables = tables  # they live as long as the plan that points into them
-        self._qkv = entry("hal_qkv", plan, 20)
+        self._qkv = entry("hal_qkv", plan, 28)
         self._heads, self._has_gate = (attention.num_heads, attention.head_dim), self.spec.output_gate
 
     def __call__(self, x: Tensor, cache: hal.KVCache, batch: hal.Batch) -> Tensor | tuple[Tensor, Tensor]:
         q = x.new_empty(batch.num_tokens, *self._heads)
         gate = empty_like(q) if self._has_gate else None
-        launch(self._run, x, cache.k, cache.v, batch.positions, batch.slots, q, gate)
+        launch(self._run, x, batch.positions, batch.slots, q, gate, *_pools(cache))
         return q if gate is None else (q, gate)
 
-    def _run(
-        self, x: Tensor, keys: Tensor, values: Tensor, positions: Tensor, slots: Tensor, q: Tensor, gate: Tensor | None
-    ) -> None:
+    def _run(self, x: Tensor, positions: Tensor, slots: Tensor, q: Tensor, gate: Tensor | None, *pools: Any) -> None:
         self.follow_weights()
         x, x_at, x_stride = rows_of(x)
         tokens = x.shape[0]
         batch = (positions.data_ptr(), tokens if positions.ndim == 2 else 0, slots.data_ptr())
-        cache = _cache_arguments(keys, values)
+        keys, cache = pools[0], _cache_arguments(*pools)
         if status := self._qkv(tokens, x_at, x_stride, *batch, q.data_ptr(), address(gate), *cache, get_num_threads()):
             refuse(status, tokens=tokens, capacity=keys.shape[0] * keys.shape[1], slots=slots)

@@ -66,7 +66,7 @@ class Probe(Structure):
 
 
 class CacheForm(Structure):
-    _fields_ = (*_each(c_int64, "dtype block_size kv_heads head_dim"),)
+    _fields_ = (*_each(c_int64, "dtype stored block_size kv_heads head_dim"),)
 
 
 class Attention(Structure):

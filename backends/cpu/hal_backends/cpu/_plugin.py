@@ -51,7 +51,6 @@ class CpuPlugin(Plugin):
         offers = []
         for kernel in _KERNELS:
             limits = all_options(kernel.spec_type, revision=2)
-            limits.pop("cache_dtype", None)
             for trait in limits.keys() & {"activations", "shared_activations"}:
                 limits[trait] = one_of(None, "int8", note="processors have no fp8 arithmetic")
             if kernel is _moe.MoE:
