@@ -48,6 +48,12 @@ def test_other_roundings_and_orders_pass_thoroughly_in_the_later_formats(run_spe
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("style", STYLES)
+def test_other_roundings_and_orders_pass_in_8_bit_caches(run_specimen, style):
+    assert run_specimen("sample/cache-codes", {"style": style, "caches": True})
+
+
+@pytest.mark.slow
 def test_four_ranks_agree_with_one_process():
     report = hal_conformance.run("cpu", cases="parallel", world_size=4, effort="standard")
     assert report

@@ -13,7 +13,7 @@ LISTS = runpy.run_path(str(SPECIMEN / "faults.py"))
 def test_fault_is_caught_with_a_message_that_leads_to_it(run_specimen, fault):
     report = run_specimen(
         fault.cases,
-        {"fault": fault.name, "formats": fault in LISTS["IN_FORMATS"]},
+        {"fault": fault.name, "formats": fault in LISTS["IN_FORMATS"], "caches": fault in LISTS["IN_CACHES"]},
         fail_fast=True,
         full=fault.name in LISTS["FULL"],
         world_size=2 if fault.name in LISTS["PARALLEL"] else 1,

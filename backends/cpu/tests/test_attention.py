@@ -14,6 +14,7 @@ from hal.vendor import Tape
 from hal_backends.cpu import _native
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+CODES = {"fp8": torch.uint8, "int8": torch.int8}
 BFLOAT16_DOT_BUILDS = {"avx512_bf16", "neon_bf16", "lanes16_dots"}
 
 # Orders of (block, token, head, dim) in memory, for K and for V.
@@ -29,7 +30,9 @@ LAYOUTS = {
 def pool(shape, order, dtype, gap=0):
     """NaN everywhere, with `gap` unused elements after each innermost row."""
     sizes = [shape[axis] for axis in order]
-    memory = torch.full([*sizes[:-1], sizes[-1] + gap], math.nan, dtype=dtype)[..., : sizes[-1]]
+    memory = torch.full([*sizes[:-1], sizes[-1] + gap], math.nan if dtype.is_floating_point else 0x7F, dtype=dtype)[
+        ..., : sizes[-1]
+    ]
     return memory.permute([order.index(axis) for axis in range(4)])
 
 
@@ -44,7 +47,10 @@ def paged(op, queries, keys, layout="key_transposed", gap=0, pad_to=None, k=None
     free = torch.randperm(sum(counts) + 1, generator=torch.Generator().manual_seed(1)).tolist()
     shape = (len(free), size, spec.num_kv_heads, spec.head_dim)
     tables = [[free.pop() for _ in range(count)] for count in counts]
-    cache = op.wrap_cache(*(pool(shape, order, spec.dtype, gap) for order in LAYOUTS[layout]))
+    pools = [pool(shape, order, CODES.get(spec.cache_dtype, spec.dtype), gap) for order in LAYOUTS[layout]]
+    if spec.cache_dtype == "int8":
+        pools += [pool((*shape[:3], 1), order, torch.float32, gap)[..., 0] for order in LAYOUTS[layout]]
+    cache = op.wrap_cache(*pools)
     k, v = (
         randn(sum(keys), *shape[2:], dtype=spec.dtype, seed=seed) if given is None else given
         for seed, given in ((2, k), (3, v))
@@ -64,7 +70,7 @@ def assert_matches(reference, op, q, cache, batch):
     """The result is rounded, so it may be one step of its dtype away. A bfloat16 dot product rounds each weight too."""
     exact = reference.build(op.spec, **op.weights())
     out, expected = op(q, cache, batch), exact(q, cache, batch)
-    if q.dtype == torch.bfloat16 and _native.library().isa in BFLOAT16_DOT_BUILDS:
+    if q.dtype == torch.bfloat16 and not op.spec.cache_dtype and _native.library().isa in BFLOAT16_DOT_BUILDS:
         # A weight that is off by a share e moves the result by at most e * weight * |value - result|.
         sizes = exact(q, exact.wrap_cache(cache.k, cache.v.abs()), batch).float() + expected.abs()
         error = out.float() - expected
@@ -96,6 +102,7 @@ def options(draw):
         "window": draw(st.none() | st.integers(1, 150)) if causal else None,
         "softcap": draw(st.sampled_from([None, 1.5, 50.0])),
         "has_sinks": draw(st.booleans()),
+        "cache_dtype": draw(st.sampled_from([None, None, "fp8", "int8"])),
     }
 
 
@@ -390,3 +397,25 @@ def test_threads_may_share_an_op(set_threads):
     for thread in threads:
         thread.join()
     assert same == [True] * 30
+
+
+@pytest.mark.parametrize("layout", ["key_transposed", "token_major", "heads_innermost"])
+@pytest.mark.parametrize("cache_dtype", list(CODES))
+def test_an_8_bit_cache_is_read_in_place_and_packed(cpu, reference, set_threads, cache_dtype, layout):
+    set_threads(2)
+    op = build(cpu, head_dim=64, dtype=torch.bfloat16, cache_dtype=cache_dtype, window=300)
+    cache, batch = paged(op, [1, 2, 14], [400, 131, 150], layout)
+    assert op.support.native
+    assert_matches(reference, op, randn(17, 4, 64, dtype=torch.bfloat16), cache, batch)
+
+
+@pytest.mark.parametrize("layout", ["key_transposed", "token_major"])
+@pytest.mark.parametrize("cache_dtype", list(CODES))
+def test_every_float16_is_stored_as_the_portable_tier_stores_it(cpu, cache_dtype, layout):
+    rows = torch.arange(0x7C00, dtype=torch.int16).view(torch.float16).view(-1, 2, 31)
+    spec = hal.AttentionSpec(2, 2, 31, "float16", block_size=32, cache_dtype=cache_dtype, cache_layout=layout)
+    scales = {"v_scale": torch.tensor([0.3, 7.0])} if cache_dtype == "fp8" else {}
+    caches = [backend.build(spec, **scales).new_cache(16) for backend in (cpu, cpu.with_kernel("portable"))]
+    for cache in caches:
+        cache.write(rows, -rows, range(512))
+    torch.testing.assert_close(*(cache.read(range(512)) for cache in caches), rtol=0, atol=0)

@@ -62,7 +62,7 @@ class Comparer:
             self.compare_results(found, call, outcome, expected, rows)
             for name, got in outcome.pools.items():
                 if got.numel() and not call.chained:
-                    self._compare_pool(found, call, name, got, expected)
+                    self._compare_pool(found, call, name, outcome, expected)
         return found
 
     def result_dtype(self, call: Call, name: str) -> torch.dtype:
@@ -80,15 +80,25 @@ class Comparer:
             axes = "token, head, dim" if got.dim() == 3 else "token, column"
             compare_values(found, name, axes, got, expected.values[name][rows], allowed, judged)
 
+    def assumes_sensitivity(self, call: Call) -> bool:
+        """Whether a usual sensitivity stands in for the call's own, which jitter would overstate."""
+        return call.cancels
+
     def allowed(self, call: Call, name: str, expected: Expected) -> Tensor:
         """The error that each element of a result or a pool may have."""
         spec, size = call.build.spec, self.size(call, name, expected.values[name].double())
-        sensitivity = size * _USUAL_SENSITIVITY if call.cancels else 0
+        sensitivity = size * _USUAL_SENSITIVITY if self.assumes_sensitivity(call) else 0
         if (moved := expected.sensitivity.get(name)) is not None:
             sensitivity = (moved + self.row_rms(name, moved)) / 2
         allowed = unit_of(spec) * (tolerance(self.chain) * size + tolerance("sensitivity") * sensitivity)
         is_half = "float16" in (spec.traits().get("dtype"), spec.traits().get("state_dtype"))
         return allowed + tolerance("underflow" if is_half else "flush")
+
+    def allowed_in_pool(self, call: Call, name: str, want: Tensor, expected: Expected) -> Tensor:
+        """`want` is the values that the reference's pool stands for."""
+        if name in self.copied:
+            return torch.full_like(want, torch.finfo(torch.float32).tiny)
+        return self.allowed(call, name, expected)
 
     def size(self, call: Call, name: str, want: Tensor) -> Tensor:
         return want.abs() + self.row_rms(name, want)
@@ -96,17 +106,17 @@ class Comparer:
     def row_rms(self, name: str, values: Tensor) -> Tensor:
         return values.square().mean(-1, keepdim=True).sqrt()
 
-    def _compare_pool(self, found: Findings, call: Call, name: str, got: Tensor, expected: Expected) -> None:
+    def _compare_pool(self, found: Findings, call: Call, name: str, outcome: Outcome, expected: Expected) -> None:
         sample: Any = sample_of(call.build.spec)
-        title, axes, want = f"{sample.pool_name}.{name}", self.pool_axes[name], expected.values[name]
+        title, axes, got = f"{sample.pool_name}.{name}", self.pool_axes[name], outcome.pools[name]
         index = sample.written(name, call.sequences)
         written = torch.zeros(got.shape[: len(index)], dtype=torch.bool)
         written[index] = True
         changed = (as_bytes(got) != as_bytes(call.pools[name])).view(*written.shape, -1).any(-1) & ~written
         if changed.any():
             found.problems.append(f"{title} changed where the batch writes nothing: {extent(changed, axes)}")
-        if name in self.copied:
-            allowed = torch.full_like(want, torch.finfo(torch.float32).tiny)
-        else:
-            allowed = self.allowed(call, name, expected)
-        compare_values(found, title, axes, got, want, allowed, written)
+        values = sample.decoded(outcome.pools)
+        if name in values:  # scales are judged through the values that they give
+            want = sample.decoded(expected.values)[name]
+            allowed = self.allowed_in_pool(call, name, want, expected)
+            compare_values(found, title, axes, values[name], want, allowed, written)

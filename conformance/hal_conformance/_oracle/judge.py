@@ -70,7 +70,7 @@ class Oracle:
 
         found = findings([call for call, outcome in outcomes.items() if outcome.results and call in self._expected])
         for doubt, rounds in _ROUNDS:
-            measurable = (call for call in found if _suite(call).has_sensitivity and not call.cancels)
+            measurable = (c for c in found if _suite(c).has_sensitivity and not _suite(c).assumes_sensitivity(c))
             if doubtful := [call for call in measurable if doubt < (found[call].error or 0) < _BEYOND_ROUNDING]:
                 measure_sensitivity(doubtful, self._expected, rounds)
                 found |= findings(doubtful)

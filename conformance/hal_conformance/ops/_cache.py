@@ -1,19 +1,27 @@
 """What the ops on a paged KV cache share."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
 
 import hal
-from hal_conformance._checks.registry import Calls, Check, check, each
+from hal_conformance._checks.registry import Calls, Check, Variants, check, each
 from hal_conformance._draw import Draw
 from hal_conformance._jobs import Call, Tensors
+from hal_conformance._oracle.compare import Expected
 from hal_conformance._picker import Picker, first
+from hal_conformance._scope import Scope
 from hal_conformance._suite import Suite, named
 from hal_conformance._worker.memory import Guarded
+from hal_conformance.ops._cache_codes import clear_ties, code_steps, in_each_cache, in_other_caches
 
 CACHED: list[Check] = []
 HEADS = "num_kv_heads heads_per_kv_head head_dim block_size"
 SMALL: dict[str, Any] = {"num_kv_heads": 1, "heads_per_kv_head": 4, "head_dim": 32}
+_SCALE_ROUNDING = 2.0**-20  # a scale may be worked out with a reciprocal
 
 
 class CacheSuite(Suite):
@@ -26,7 +34,30 @@ class CacheSuite(Suite):
             "qwen3-next": (2, 8, 256, 2048),
         },
     )
-    pool_axes = dict.fromkeys("kv", "block, offset, head, dim")
+    pool_axes = dict.fromkeys("kv", "block, offset, head, dim") | dict.fromkeys(
+        ("k_scale", "v_scale"), "block, offset, head"
+    )
+    apart: ClassVar[tuple[str, ...]] = ("cache_dtype",)
+
+    def more_variants(self, scope: Scope, check: str, specs: Sequence[tuple[Any, dict[str, Any]]]) -> Variants:
+        yield from super().more_variants(scope, check, specs)
+        yield from in_other_caches(scope, check, specs)
+
+    def shaping_traits(self, spec: Any) -> set[str]:
+        return super().shaping_traits(spec) | {"cache_dtype"}
+
+    def assumes_sensitivity(self, call: Call) -> bool:
+        # Jitter would measure only the jumps from one code to the next.
+        return call.cancels or bool(call.build.spec.traits()["cache_dtype"])
+
+    def allowed_in_pool(self, call: Call, name: str, want: Tensor, expected: Expected) -> Tensor:
+        spec = call.build.spec
+        if not spec.traits()["cache_dtype"]:
+            return super().allowed_in_pool(call, name, want, expected)
+        if name in self.copied:  # they hold no ties
+            return want.abs() * _SCALE_ROUNDING + torch.finfo(torch.float32).tiny
+        # However small its error, a computed value may cross over to the next code.
+        return self.allowed(call, name, Expected({name: want})) + code_steps(spec, name, want.double())
 
     def room_for(self, trait: str, value: Any) -> dict[str, Any]:
         match trait:
@@ -56,7 +87,15 @@ class CacheSuite(Suite):
             both = Guarded("the cache", k.dtype, device, 2 * v_offset)
         else:
             return None
-        return {"k": both.view(shape, k_strides), "v": both.view(shape, v_strides, v_offset)}, [both]
+        pools = {"k": both.view(shape, k_strides), "v": both.view(shape, v_strides, v_offset)}
+        if "k_scale" not in call.pools:
+            return pools, [both]
+        # K's are token-major with gaps, and V's follow them in each block, head by head.
+        count = size * heads
+        scales = Guarded("the cache's scales", torch.float32, device, blocks * 3 * count)
+        pools["k_scale"] = scales.view(shape[:3], (3 * count, 2 * heads, 2))
+        pools["v_scale"] = scales.view(shape[:3], (3 * count, 1, size), 2 * count)
+        return pools, [both, scales]
 
 
 def pick_attention(pick: Picker, head_dim: int | None = None, **options: Any) -> hal.AttentionSpec:
@@ -73,6 +112,7 @@ def pick_attention(pick: Picker, head_dim: int | None = None, **options: Any) ->
         block_size=pick.size("block_size", pick.space.target.block_size),
         dtype=pick.option("dtype"),
         cache_layout=pick.option("cache_layout", pick.space.target.cache_layout),
+        cache_dtype=pick.option("cache_dtype"),
         **options,
     )
 
@@ -86,3 +126,17 @@ def unstored_rows(draw: Draw) -> Calls:
         if draw.sample.stored:
             call.ignored_rows = list(range(call.tokens))  # their keys are missing
         yield call
+
+
+@check(CACHED, in_each_cache)
+def cache_codes(draw: Draw) -> Calls:
+    """An 8-bit cache, with ordinary rows, rows beyond the range of fp8, zeros and rows that are subnormal in fp8."""
+    yield from draw.calls(9)
+    yield draw.call(40)
+    call = draw.call(4, "rows times 12, 0 and 2^-12")
+    for name in draw.sample.stored or ("x",):
+        for row, factor in zip(call.inputs[name], (12, 0, 2**-12), strict=False):
+            row.mul_(factor)
+    if draw.sample.stored:
+        clear_ties(draw.spec, call.inputs)
+    yield call

@@ -20,11 +20,12 @@ from hal_conformance._checks.registry import (
 )
 from hal_conformance._checks.sizes import THIN
 from hal_conformance._draw import Draw
-from hal_conformance._jobs import Call
+from hal_conformance._jobs import Call, Tensors
 from hal_conformance._picker import Picker
 from hal_conformance._scope import Scope
 from hal_conformance._suite import table
 from hal_conformance.ops._cache import CACHED, HEADS, SMALL, CacheSuite, pick_attention
+from hal_conformance.ops._cache_codes import clear_ties, in_float_cache
 
 _OWN: list[Check] = []
 _NEEDLE_SCORE = 8.0
@@ -49,6 +50,12 @@ class AttentionSuite(CacheSuite):
         window = pick.option("window") if options["causal"] else None
         return pick_attention(pick, window=window, scale=pick.free("softmax_scale", None, 0.09, 0.6), **options)
 
+    def inputs(self, draw: Draw, tokens: int, source: str) -> Tensors:
+        inputs = super().inputs(draw, tokens, source)
+        if draw.spec.cache_dtype:
+            clear_ties(draw.spec, inputs)
+        return inputs
+
 
 SUITE = AttentionSuite()
 
@@ -62,12 +69,12 @@ def fitted(draw: Draw, queries: list[int], keys: list[int], label: str) -> Call:
     return draw.batch(kept, keys, label)
 
 
-def _keys(call: Call, sequence: int) -> Tensor:
+def _keys(call: Call, cached: Tensor, sequence: int) -> Tensor:
     """A sequence's keys, old and new, as [length, kv heads, dim]."""
     batch = call.sequences
     assert batch and batch.tables
     first, count = sum(batch.query_lens[:sequence]), batch.query_lens[sequence]
-    old = call.pools["k"][batch.tables[sequence]].flatten(0, 1)[: batch.kv_lens[sequence] - count]
+    old = cached[batch.tables[sequence]].flatten(0, 1)[: batch.kv_lens[sequence] - count]
     return torch.cat([old, call.inputs["k"][first : first + count]]).float()
 
 
@@ -76,8 +83,9 @@ def aim(draw: Draw, call: Call) -> Call:
     spec, batch, row = draw.spec, call.sequences, 0
     assert batch
     scale, heads = spec.scale or spec.head_dim**-0.5, torch.arange(spec.num_heads)
+    cached = draw.sample.decoded(call.pools)["k"]
     for sequence, (queries, length) in enumerate(zip(batch.query_lens, batch.kv_lens, strict=True)):
-        keys = _keys(call, sequence)
+        keys = _keys(call, cached, sequence)
         for own in range(length - queries, length):
             oldest, edge = own + 1 - (spec.window or own + 1), own // spec.block_size * spec.block_size
             targets = [own, oldest, own + 1, oldest - 1, edge, edge - 1, length - 1, draw.rng.randrange(length)]
@@ -116,7 +124,7 @@ def very_long_context(draw: Draw) -> Calls:
     yield aim(draw, fitted(draw, [1, 1], [66_000, 2], "aimed queries"))
 
 
-@check(_OWN, each("dtype", "softcap", "has_sinks", **SMALL))
+@check(_OWN, in_float_cache(each("dtype", "softcap", "has_sinks", **SMALL)))
 def extreme_scores(draw: Draw) -> Calls:
     """Scores and sinks far above and below what an exponential can hold."""
     spec = draw.spec
@@ -133,7 +141,7 @@ def extreme_scores(draw: Draw) -> Calls:
         yield replace(call, cancels=True)
 
 
-@check(_OWN, in_16_bits(each("dtype", needs={"window": None}, **SMALL)))
+@check(_OWN, in_float_cache(in_16_bits(each("dtype", needs={"window": None}, **SMALL))))
 def value_accumulation(draw: Draw) -> Calls:
     """Thousands of equal weights on large, equal values: a 16-bit sum stalls or overflows."""
     level = 30000 if draw.dtype is torch.float16 else 1e20
@@ -146,7 +154,10 @@ def value_accumulation(draw: Draw) -> Calls:
         yield call
 
 
-@check(_OWN, in_16_bits(each("dtype", num_kv_heads=1, heads_per_kv_head=2, head_dim=128, softmax_scale=0.125)))
+@check(
+    _OWN,
+    in_float_cache(in_16_bits(each("dtype", num_kv_heads=1, heads_per_kv_head=2, head_dim=128, softmax_scale=0.125))),
+)
 def score_accumulation(draw: Draw) -> Calls:
     """The first and last terms of each score are huge and cancel."""
     huge = 32 if draw.dtype is torch.float16 else 64

@@ -26,6 +26,7 @@ from hal_conformance._scope import Scope
 from hal_conformance._suite import table
 from hal_conformance._tolerances import tolerance
 from hal_conformance.ops._cache import CACHED, HEADS, SMALL, CacheSuite, pick_attention
+from hal_conformance.ops._cache_codes import in_float_cache
 from hal_conformance.ops._formats import FORMATTED
 from hal_conformance.ops._matmuls import MATMULS, MatmulSuite
 from hal_conformance.ops._quant import pick_columns, pick_quant, room_for_format
@@ -36,6 +37,7 @@ _SIZES = f"{HEADS} hidden_size"
 
 class QKVSuite(CacheSuite, MatmulSuite):
     checks = (CACHED, MATMULS, FORMATTED, _OWN)
+    apart = (*CacheSuite.apart, *MatmulSuite.apart)
     awkward = table(
         _SIZES,
         *[(2, 3, 32, 16, 48), (1, 2, 40, 8, 72), (3, 1, 96, 32, 33), (1, 4, 128, 16, 257), (2, 2, 64, 128, 128)],
@@ -187,7 +189,7 @@ def _with_attention(scope: Scope) -> Variants:
                 break
 
 
-@check(_OWN, _with_attention)
+@check(_OWN, in_float_cache(_with_attention))
 def then_attention(draw: Draw) -> Calls:
     """Attention reads the q and the cache that this op wrote."""
     spec = draw.spec.attention.replace(max_tokens=draw.spec.max_tokens, scale=0.25 / draw.spec.attention.head_dim**0.5)

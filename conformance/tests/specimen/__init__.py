@@ -1,6 +1,6 @@
 """A backend that is right unless told otherwise: `emulate={"fault": NAME}` plants one fault, and
 `emulate={"style": NAME}` makes it round or order differently, as other correct kernels do. With
-`"formats": True` it also takes the weight formats of revision 2.
+`"formats": True` it also takes the weight formats of revision 2, and with `"caches": True` its 8-bit caches.
 
 Each fault is the line or two under `bug("NAME")`. faults.py lists them.
 """
@@ -34,6 +34,8 @@ class SpecimenPlugin(Plugin):
             if planted.settings.get("formats") and kernel is not attention.QKV:
                 later = all_options(kernel.spec_type, revision=2)
                 limits |= {name: later[name] for name in later if name.removeprefix("shared_") in FORMAT_TRAITS}
+            if planted.settings.get("caches") and kernel in (attention.Attention, attention.QKV):
+                limits["cache_dtype"] = one_of(None, "fp8", "int8")
             if kernel is attention.QKV:
                 limits |= {"projected": one_of(True), "output_gate": one_of(False)}
             if kernel is moe.MoE:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from hal.vendor import AttentionKernel, DeltaNetKernel, QKVKernel, is_capturing, launch
+from specimen.cache import decode, encode, scales_of
 from specimen.planted import bug, dot, narrow, stage, stored, style
 
 _plans, _frequencies = {}, {}
@@ -29,10 +30,11 @@ def store(k, v, cache, slots):
     if bug("store-stops-at-first-padding"):
         slots = slots.where((slots >= 0).cummin(0).values, -1)
     live = slots >= (-1 if bug("slot-minus-one-wraps") else 0)
-    for pool, rows in ((cache.k, k), (cache.v, v)):
+    place = slots[live] // cache.block_size, slots[live] % cache.block_size
+    for pool, scales, rows in zip((cache.k, cache.v), scales_of(cache), (k, v), strict=True):
         if bug("store-assumes-token-major"):
             pool = pool.as_strided(pool.shape, torch.empty(pool.shape, device="meta").stride())
-        pool[slots[live] // cache.block_size, slots[live] % cache.block_size] = rows[live]
+        pool[place] = rows[live] if scales is None else encode(rows[live], pool, scales, place)
 
 
 class Attention(AttentionKernel):
@@ -73,7 +75,9 @@ class Attention(AttentionKernel):
                 blocks = blocks % 2**16
             if bug("cache-offset-overflows"):
                 blocks = blocks % -(-(2**31) // cache.k.stride(0))
-            k, v = (x[blocks, index % size][:, heads // group % spec.num_kv_heads] for x in (cache.k, cache.v))
+            pools = zip((cache.k, cache.v), scales_of(cache), strict=True)
+            k, v = (decode(*pool, (blocks, index % size), q.dtype) for pool in pools)
+            k, v = (x[:, heads // group % spec.num_kv_heads] for x in (k, v))
             seen = self.visible(index, rows.stop - rows.start, length)
             if bug("block-zero-taken-as-absent"):
                 seen = seen & (blocks > 0)

@@ -220,7 +220,19 @@ activations-truncated             linear/sample/activation-runs    elements are 
 zero-run-divides-by-zero          linear/sample/activation-runs    NaN comes from
 """)
 
-FAULTS = REPORTED + OTHERS + IN_FORMATS
+# For these, it takes the 8-bit caches too.
+IN_CACHES = _table("""
+cache-scale-not-applied           attention/sample/cache-codes/fp8*   cache.k
+cache-scales-swapped              qkv/sample/cache-codes/fp8*         cache.k
+cache-scale-of-first-head         attention/sample/cache-codes/fp8*   out[
+cache-not-clamped                 attention/sample/cache-codes/fp8*   rows times 12
+cache-subnormals-flushed          attention/sample/cache-codes/fp8*   cache.k
+cache-codes-truncated             attention/sample/cache-codes/int8*  cache.k
+cache-scale-shared-by-heads       attention/sample/cache-codes/int8*  cache.k
+cache-scales-assumed-head-major   attention/sample/cache-codes/int8*  out[
+""")
+
+FAULTS = REPORTED + OTHERS + IN_FORMATS + IN_CACHES
 # These need size, or ranks.
 FULL = {"row-offset-overflows", "input-offset-overflows", "cache-offset-overflows"}
 PARALLEL = {"shared-expert-reduced-twice", "own-all-reduce-not-declared"}

@@ -15,7 +15,7 @@ from hal_backends.cpu._planned import Planned
 from hal_backends.cpu._refusals import refuse
 
 _LONGEST = 2**31 - 1  # a batch's lengths are int32, so no wider window hides anything
-_STORED_CODES = {"int8": 3, "fp8": 4}  # of DType in runtime.h
+_STORED_CODES = {"int8": DTYPE_CODES[torch.int8], "fp8": _plans.BYTE_CODES["e4m3"]}
 
 
 def _cache_form(spec: hal.AttentionSpec) -> _plans.CacheForm:
