@@ -39,6 +39,14 @@ def test_even_a_light_plan_has_every_claimed_option_value(op):
     assert claimed - seen <= {("expert_parallel", True)}
 
 
+@pytest.mark.parametrize("op", ["attention", pytest.param("qkv", marks=pytest.mark.extended)])
+def test_a_kernel_with_8_bit_caches_keeps_the_cases_of_one_without_them(op):
+    released = all_options(SPEC_TYPES[op])
+    later = released | {"cache_dtype": all_options(SPEC_TYPES[op], revision=2)["cache_dtype"]}
+    before, after = (plan_for(op, limits, THOROUGH, graph="any")[1] for limits in (released, later))
+    assert {(case.id, case.spec) for case in before} < {(case.id, case.spec) for case in after}
+
+
 @pytest.mark.parametrize(
     "op", ["linear", *(pytest.param(op, marks=pytest.mark.extended) for op in ("experts", "moe", "qkv"))]
 )
