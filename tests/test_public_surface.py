@@ -86,6 +86,7 @@ def surface(inherited=False):
 
 def read_parameters(line):
     """The positional and the keyword-only parameters, each as (name, default), and the starred ones."""
+    line = re.sub(r"<[^<>]*>", lambda default: repr(default[0]), line)  # as a function prints
     found = ast.parse(f"def f({line.partition('(')[2]}: ...").body[0].args
     names = [each.arg for each in (*found.posonlyargs, *found.args)]
     defaults = [None] * (len(names) - len(found.defaults)) + list(map(ast.unparse, found.defaults))

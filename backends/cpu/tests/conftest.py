@@ -146,7 +146,7 @@ def builds(request, tmp_path_factory):
         if name.startswith("lanes16"):
             flags = "-DHAL_LANES=16 -DHAL_COUNT_TASKS" + (" -mavx2 -mfma" if best.startswith("avx") else "")
             flags += " -DHAL_MODEL_DOTS" if name == "lanes16_dots" else ""
-            return compile_library(folder, "plain", "c++", flags, "-DHAL_OPTIMIZE=-O0")
+            return compile_library(folder, "plain", "c++", flags, "-DHAL_OPTIMIZE=-Og")
         if name == "asan":
             library = compile_library(folder, best, "c++", SANITIZERS, "-DHAL_OPTIMIZE=-Og")
             runners.append(start_runner(library, "c++", SANITIZERS))
