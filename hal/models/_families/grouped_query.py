@@ -1,52 +1,28 @@
-"""The table of families, which `hal check` and `hal run` share.
-
-An entry holds what the family's code in transformers fixes, and the defaults of the config fields that it reads.
-"""
+"""Families with ordinary attention, alone or between delta nets."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from hal.models._families.common import (
+    EITHER_COUNT,
+    MIXTRAL_NAMES,
+    NO_DENSE_SIZE,
+    RENORMALIZED,
+    ROUTED_COUNT,
+    SHARED_COUNT,
+    SIGMOID,
+    dense_layers,
+    experts,
+    routing,
+    sizes,
+    window,
+)
 from hal.models._family import FULL, LINEAR, SLIDING, STACKED_EXPERTS, Family, Names, network
 
 if TYPE_CHECKING:
     from hal.models._config import Config
-
-
-def _sizes(
-    vocab: int, hidden: int, layers: int, heads: int, kv_heads: int | None, positions: int, **others: Any
-) -> dict[str, Any]:
-    return {
-        "vocab_size": vocab,
-        "hidden_size": hidden,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "max_position_embeddings": positions,
-        "head_dim": None,
-        "hidden_act": "silu",
-        "rms_norm_eps": 1e-6,
-        "rope_theta": 1e4,
-        "tie_word_embeddings": False,
-        **others,
-    }
-
-
-def _experts(count: int | None, top_k: int | None, size: int, **others: Any) -> dict[str, Any]:
-    return {"num_experts": count, "num_experts_per_tok": top_k, "moe_intermediate_size": size, **others}
-
-
-def _routing(scale: float, groups: int = 1, top_groups: int = 1, renormalize: bool = True) -> dict[str, Any]:
-    return {"routed_scaling_factor": scale, "n_group": groups, "topk_group": top_groups, "norm_topk_prob": renormalize}
-
-
-def _dense_layers(size: int) -> dict[str, Any]:
-    return {"intermediate_size": size, "decoder_sparse_step": 1, "mlp_only_layers": None}
-
-
-def _window(size: int | None, **others: Any) -> dict[str, Any]:
-    return {"sliding_window": size, "layer_types": None, **others}
 
 
 def _sliding_if_on(config: Config, layer: int) -> str:
@@ -73,19 +49,8 @@ def _flint_layer_type(config: Config, layer: int) -> str:
     return FULL if layer < 2 or layer % 4 == 1 or layer == config.num_hidden_layers - 1 else SLIDING
 
 
-_EITHER_COUNT = {"num_experts": ("num_experts", "num_local_experts")}
-_NO_DENSE_SIZE = _EITHER_COUNT | {"moe_intermediate_size": ("intermediate_size",)}
-_ROUTED_COUNT = {"num_experts": ("n_routed_experts", "num_local_experts")}
-_SHARED_COUNT = {"n_shared_experts": ("num_shared_experts",)}
-_RENORMALIZED = {"norm_topk_prob": True}
-_SIGMOID = {"scoring_func": "sigmoid"}
 _QWEN_WINDOW = {"use_sliding_window": False, "sliding_window": 4096}
 _QWEN_NAMES = Names(shared=(network("mlp.shared_expert"),))
-_MIXTRAL_NAMES = Names(
-    router=("block_sparse_moe.gate", "mlp.gate"),
-    selection_bias=("block_sparse_moe.e_score_correction_bias", "mlp.e_score_correction_bias"),
-    experts=(tuple(f"block_sparse_moe.experts.{{}}.{name}" for name in ("w1", "w3", "w2")), STACKED_EXPERTS),
-)
 _DELTA = {
     "attention_bias": False,
     "layer_types": None,
@@ -97,7 +62,7 @@ _DELTA = {
     "shared_expert_intermediate_size": 512,
 }
 _QWEN_DELTA = _DELTA | {"head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4}
-_GRANITE_COMMON = _sizes(32000, 4096, 32, 32, None, 2048, attention_bias=False) | {
+_GRANITE_COMMON = sizes(32000, 4096, 32, 32, None, 2048, attention_bias=False) | {
     "embedding_multiplier": 1.0,
     "logits_scaling": 1.0,
     "residual_multiplier": 1.0,
@@ -106,9 +71,9 @@ _GRANITE_COMMON = _sizes(32000, 4096, 32, 32, None, 2048, attention_bias=False) 
 _GRANITE_SHARED = (("shared_mlp.input_linear", "shared_mlp.output_linear"),)
 
 _QWEN3_NEXT = Family(
-    _sizes(151936, 2048, 48, 16, 2, 32768)
-    | _experts(512, 10, 512, norm_topk_prob=True)
-    | _dense_layers(5632)
+    sizes(151936, 2048, 48, 16, 2, 32768)
+    | experts(512, 10, 512, norm_topk_prob=True)
+    | dense_layers(5632)
     | _QWEN_DELTA,
     assumes={"attn_output_gate": [True], "output_gate_type": ["silu", "swish"]},
     names=replace(_QWEN_NAMES, delta_input=("linear_attn.in_proj_qkvz",)),
@@ -120,8 +85,8 @@ _QWEN3_NEXT = Family(
     shared_gate=True,
 )
 _GRANITE_MOE = Family(
-    _GRANITE_COMMON | _experts(8, 2, 11008),
-    fixed=_RENORMALIZED,
+    _GRANITE_COMMON | experts(8, 2, 11008),
+    fixed=RENORMALIZED,
     spellings={
         "num_experts": ("num_local_experts",),
         "moe_intermediate_size": ("intermediate_size",),
@@ -138,22 +103,22 @@ _GRANITE_MOE = Family(
     ),
 )
 # DeepSeek-V3's router, which many families have taken over.
-_BIASED_SIGMOID = Family({}, fixed=_SIGMOID, spellings=_ROUTED_COUNT, selection_bias=True, float32_router=True)
+_BIASED_SIGMOID = Family({}, fixed=SIGMOID, spellings=ROUTED_COUNT, selection_bias=True, float32_router=True)
 _GLM4_EXPERTS = (
-    _experts(128, 8, 1408, n_shared_experts=1, intermediate_size=10944, first_k_dense_replace=1)
-    | _routing(1.0)
+    experts(128, 8, 1408, n_shared_experts=1, intermediate_size=10944, first_k_dense_replace=1)
+    | routing(1.0)
     | {"partial_rotary_factor": 0.5, "rms_norm_eps": 1e-5}
 )
 
 FAMILIES = {
     "afmoe": Family(
-        _sizes(200192, 2048, 32, 16, None, 16384, head_dim=128, rms_norm_eps=1e-5, attention_bias=False)
-        | _experts(64, 6, 1408, n_shared_experts=2, routed_scaling_factor=1.0)
-        | _window(1024, full_attention_interval=4)
+        sizes(200192, 2048, 32, 16, None, 16384, head_dim=128, rms_norm_eps=1e-5, attention_bias=False)
+        | experts(64, 6, 1408, n_shared_experts=2, routed_scaling_factor=1.0)
+        | window(1024, full_attention_interval=4)
         | {"intermediate_size": 6144, "first_k_dense_replace": 1, "mup_enabled": False},
-        fixed=_SIGMOID | _RENORMALIZED,
+        fixed=SIGMOID | RENORMALIZED,
         assumes={"score_func": ["sigmoid"], "route_norm": [True], "n_group": [1]},
-        spellings=_SHARED_COUNT
+        spellings=SHARED_COUNT
         | {
             "first_k_dense_replace": ("num_dense_layers",),
             "routed_scaling_factor": ("route_scale",),
@@ -177,9 +142,9 @@ FAMILIES = {
         selection_bias=True,
     ),
     "aria": Family(
-        _sizes(32000, 4096, 32, 32, None, 2048, attention_bias=False, mlp_bias=False)
-        | _experts(8, 2, 4096, n_shared_experts=2),
-        fixed=_RENORMALIZED,
+        sizes(32000, 4096, 32, 32, None, 2048, attention_bias=False, mlp_bias=False)
+        | experts(8, 2, 4096, n_shared_experts=2),
+        fixed=RENORMALIZED,
         assumes={"hidden_act": ["silu"]},
         spellings={
             "num_experts": ("moe_num_experts",),
@@ -195,8 +160,8 @@ FAMILIES = {
         has_vision_tower=True,
     ),
     "deepseek_v2": Family(
-        _sizes(102400, 4096, 32, 32, None, 2048)
-        | _experts(64, None, 1407, n_shared_experts=2, n_group=None, topk_group=None, routed_scaling_factor=1.0)
+        sizes(102400, 4096, 32, 32, None, 2048)
+        | experts(64, None, 1407, n_shared_experts=2, n_group=None, topk_group=None, routed_scaling_factor=1.0)
         | {"intermediate_size": 11008, "first_k_dense_replace": 0, "topk_method": "greedy", "mlp_bias": False},
         assumes={"scoring_func": ["softmax"], "moe_layer_freq": [1], "norm_topk_prob": [False]},
         spellings={"num_experts": ("n_routed_experts", "num_experts")},
@@ -206,40 +171,40 @@ FAMILIES = {
     ),
     "deepseek_v3": replace(
         _BIASED_SIGMOID,
-        defaults=_sizes(129280, 7168, 61, 128, 128, 4096)
-        | _experts(256, 8, 2048, n_shared_experts=1, intermediate_size=18432, first_k_dense_replace=3)
-        | _routing(2.5, 8, 4),
+        defaults=sizes(129280, 7168, 61, 128, 128, 4096)
+        | experts(256, 8, 2048, n_shared_experts=1, intermediate_size=18432, first_k_dense_replace=3)
+        | routing(2.5, 8, 4),
         assumes={"scoring_func": ["sigmoid"], "moe_layer_freq": [1], "topk_method": ["noaux_tc"]},
         mixers=("latent",),
         layer_type=lambda config, layer: "latent",
     ),
     "deepseek_v4": Family(
-        _sizes(129280, 4096, 43, 64, 1, 1048576)
-        | _experts(256, 6, 2048, routed_scaling_factor=1.5, scoring_func="sqrtsoftplus", swiglu_limit=10.0)
+        sizes(129280, 4096, 43, 64, 1, 1048576)
+        | experts(256, 6, 2048, routed_scaling_factor=1.5, scoring_func="sqrtsoftplus", swiglu_limit=10.0)
         | {"head_dim": 512, "mlp_layer_types": None, "num_hash_layers": 3, "mlp_bias": False},
-        fixed=_RENORMALIZED | {"n_shared_experts": 1},
+        fixed=RENORMALIZED | {"n_shared_experts": 1},
         assumes={"n_shared_experts": [1], "norm_topk_prob": [True]},
-        spellings=_ROUTED_COUNT,
+        spellings=ROUTED_COUNT,
         mixers=("compressed",),
         layer_type=lambda config, layer: "compressed",
         selection_bias=True,
     ),
     "dots1": replace(
         _BIASED_SIGMOID,
-        defaults=_sizes(152064, 4608, 62, 32, 32, 2048, attention_bias=False)
-        | _experts(None, None, 1408, n_shared_experts=None, intermediate_size=10944, first_k_dense_replace=0)
-        | _routing(1.0, renormalize=False)
-        | _window(4096, max_window_layers=62),
+        defaults=sizes(152064, 4608, 62, 32, 32, 2048, attention_bias=False)
+        | experts(None, None, 1408, n_shared_experts=None, intermediate_size=10944, first_k_dense_replace=0)
+        | routing(1.0, renormalize=False)
+        | window(4096, max_window_layers=62),
         assumes={"scoring_func": ["sigmoid"], "moe_layer_freq": [1]},
         mixers=(FULL, SLIDING),
         layer_type=_dots1_layer_type,
         qk_norm="per_head",
     ),
     "ernie4_5_moe": Family(
-        _sizes(103424, 2560, 28, 20, 4, 131072, rms_norm_eps=1e-5, rope_theta=5e5, tie_word_embeddings=True)
-        | _experts(64, 6, 1536, n_shared_experts=2, intermediate_size=12288)
+        sizes(103424, 2560, 28, 20, 4, 131072, rms_norm_eps=1e-5, rope_theta=5e5, tie_word_embeddings=True)
+        | experts(64, 6, 1536, n_shared_experts=2, intermediate_size=12288)
         | {"first_k_dense_replace": 1, "decoder_sparse_step": 1, "moe_layer_end_index": -1},
-        fixed=_RENORMALIZED,
+        fixed=RENORMALIZED,
         assumes={"use_bias": [False], "moe_norm_min": [1e-12]},
         spellings={
             "num_experts": ("moe_num_experts", "num_experts"),
@@ -257,13 +222,13 @@ FAMILIES = {
     ),
     "exaone_moe": replace(
         _BIASED_SIGMOID,
-        defaults=_sizes(102400, 4096, 32, 32, 32, 2048, rms_norm_eps=1e-5)
-        | _experts(64, 8, 1024, n_shared_experts=1)
-        | _routing(2.5)
-        | _window(4096, full_attention_interval=4)
+        defaults=sizes(102400, 4096, 32, 32, 32, 2048, rms_norm_eps=1e-5)
+        | experts(64, 8, 1024, n_shared_experts=1)
+        | routing(2.5)
+        | window(4096, full_attention_interval=4)
         | {"intermediate_size": 16384, "first_k_dense_replace": 1, "mlp_layer_types": None},
         assumes={"scoring_func": ["sigmoid"]},
-        spellings=_SHARED_COUNT | {"full_attention_interval": ("sliding_window_pattern",)},
+        spellings=SHARED_COUNT | {"full_attention_interval": ("sliding_window_pattern",)},
         names=Names(selection_bias=("mlp.e_score_correction_bias", "mlp.gate.e_score_correction_bias")),
         mixers=(FULL, SLIDING),
         layer_type=_sliding_between_full,
@@ -271,9 +236,9 @@ FAMILIES = {
         rope_layers="sliding",
     ),
     "flex_olmo": Family(
-        _sizes(100352, 4096, 32, 32, None, 4096, rope_theta=5e5, attention_bias=False)
-        | _experts(7, 5, 11008, norm_topk_prob=False),
-        spellings=_NO_DENSE_SIZE,
+        sizes(100352, 4096, 32, 32, None, 4096, rope_theta=5e5, attention_bias=False)
+        | experts(7, 5, 11008, norm_topk_prob=False),
+        spellings=NO_DENSE_SIZE,
         names=Names(
             norms={
                 "mixer_output_norm": "post_attention_layernorm",
@@ -283,11 +248,11 @@ FAMILIES = {
         qk_norm="across_heads",
     ),
     "flint": Family(
-        _sizes(150144, 2048, 49, 32, 4, 262144, head_dim=128, attention_bias=False)
-        | _experts(256, 6, 512, shared_expert_intermediate_size=1024, norm_topk_prob=True)
-        | _dense_layers(6144)
-        | _window(513, mlp_only_layers=[0, 1]),
-        fixed=_SIGMOID,
+        sizes(150144, 2048, 49, 32, 4, 262144, head_dim=128, attention_bias=False)
+        | experts(256, 6, 512, shared_expert_intermediate_size=1024, norm_topk_prob=True)
+        | dense_layers(6144)
+        | window(513, mlp_only_layers=[0, 1]),
+        fixed=SIGMOID,
         names=replace(_QWEN_NAMES, sinks=("self_attn.softmax_offset", "self_attn.sinks")),
         mixers=(FULL, SLIDING),
         layer_type=_flint_layer_type,
@@ -298,13 +263,13 @@ FAMILIES = {
     ),
     "glm4_moe": replace(
         _BIASED_SIGMOID,
-        defaults=_sizes(151552, 4096, 46, 96, 8, 131072, attention_bias=False, use_qk_norm=False) | _GLM4_EXPERTS,
+        defaults=sizes(151552, 4096, 46, 96, 8, 131072, attention_bias=False, use_qk_norm=False) | _GLM4_EXPERTS,
         qk_norm="per_head",
         output_bias=False,
     ),
     "glm4v_moe": replace(
         _BIASED_SIGMOID,
-        defaults=_sizes(151424, 4096, 46, 96, 8, 65536, attention_bias=True) | _GLM4_EXPERTS,
+        defaults=sizes(151424, 4096, 46, 96, 8, 65536, attention_bias=True) | _GLM4_EXPERTS,
         assumes={"use_qk_norm": [False]},
         has_vision_tower=True,
         output_bias=False,
@@ -312,9 +277,9 @@ FAMILIES = {
         mrope_interleaved=False,
     ),
     "gpt_oss": Family(
-        _sizes(201088, 2880, 36, 64, 8, 131072, head_dim=64, attention_bias=True, rms_norm_eps=1e-5, rope_theta=1.5e5)
-        | _experts(128, 4, 2880, swiglu_alpha=1.702, swiglu_limit=7.0)
-        | _window(128)
+        sizes(201088, 2880, 36, 64, 8, 131072, head_dim=64, attention_bias=True, rms_norm_eps=1e-5, rope_theta=1.5e5)
+        | experts(128, 4, 2880, swiglu_alpha=1.702, swiglu_limit=7.0)
+        | window(128)
         | {
             "rope_parameters": {
                 "rope_type": "yarn",
@@ -323,8 +288,8 @@ FAMILIES = {
                 "original_max_position_embeddings": 4096,
             },
         },
-        fixed=_RENORMALIZED | {"hidden_act": "gpt_oss", "full_attention_interval": 2},
-        spellings=_NO_DENSE_SIZE,
+        fixed=RENORMALIZED | {"hidden_act": "gpt_oss", "full_attention_interval": 2},
+        spellings=NO_DENSE_SIZE,
         names=Names(router=("mlp.router",), stacks="interleaved"),
         mixers=(FULL, SLIDING),
         layer_type=_sliding_between_full,
@@ -335,7 +300,7 @@ FAMILIES = {
     "granitemoe": _GRANITE_MOE,
     "granitemoe_swa": replace(
         _GRANITE_MOE,
-        defaults={**_GRANITE_MOE.defaults, **_window(128, shared_expert_intermediate_size=0, layer_rope_theta=None)},
+        defaults={**_GRANITE_MOE.defaults, **window(128, shared_expert_intermediate_size=0, layer_rope_theta=None)},
         mixers=(FULL, SLIDING),
         layer_type=lambda config, layer: SLIDING if layer % 4 else FULL,
         sinks=True,
@@ -354,12 +319,12 @@ FAMILIES = {
     ),
     "granitemoeshared": replace(_GRANITE_MOE, defaults={**_GRANITE_MOE.defaults, "shared_expert_intermediate_size": 0}),
     "hy_v3": Family(
-        _sizes(120832, 4096, 80, 64, 8, 131072, head_dim=128, rms_norm_eps=1e-5, rope_theta=11158840.0)
-        | _experts(192, 8, 1536, n_shared_experts=1, routed_scaling_factor=2.826)
+        sizes(120832, 4096, 80, 64, 8, 131072, head_dim=128, rms_norm_eps=1e-5, rope_theta=11158840.0)
+        | experts(192, 8, 1536, n_shared_experts=1, routed_scaling_factor=2.826)
         | {"attention_bias": False, "intermediate_size": 13312, "mlp_bias": False, "mlp_layer_types": None},
-        fixed=_SIGMOID | _RENORMALIZED | {"first_k_dense_replace": 1},
+        fixed=SIGMOID | RENORMALIZED | {"first_k_dense_replace": 1},
         assumes={"first_k_dense_replace": [1], "num_shared_experts": [1], "qk_norm": [True], "route_norm": [True]},
-        spellings=_EITHER_COUNT | _SHARED_COUNT | {"routed_scaling_factor": ("router_scaling_factor",)},
+        spellings=EITHER_COUNT | SHARED_COUNT | {"routed_scaling_factor": ("router_scaling_factor",)},
         names=Names(
             router=("mlp.router.gate", "mlp.gate"),
             selection_bias=("mlp.expert_bias", "mlp.e_score_correction_bias"),
@@ -370,10 +335,10 @@ FAMILIES = {
         float32_router=True,
     ),
     "lara_mini": Family(
-        _sizes(151936, 1024, 34, 16, 4, 131072, head_dim=128, tie_word_embeddings=True)
-        | _experts(128, 4, 512, norm_topk_prob=True)
+        sizes(151936, 1024, 34, 16, 4, 131072, head_dim=128, tie_word_embeddings=True)
+        | experts(128, 4, 512, norm_topk_prob=True)
         | _DELTA
-        | _window(512, linear_num_key_heads=8, linear_num_value_heads=16),
+        | window(512, linear_num_key_heads=8, linear_num_value_heads=16),
         names=replace(
             _QWEN_NAMES, delta_input=("linear_attn.in_proj",), delta_norm=("linear_attn.out_norm", "linear_attn.norm")
         ),
@@ -384,29 +349,29 @@ FAMILIES = {
         float32_router=True,
     ),
     "mellum": Family(
-        _sizes(98304, 2304, 28, 32, 4, 131072, head_dim=128, attention_bias=False)
-        | _experts(64, 8, 896, norm_topk_prob=True, intermediate_size=7168, mlp_layer_types=None)
-        | _window(1024, rope_parameters={FULL: {"rope_theta": 5e5}, SLIDING: {"rope_theta": 1e4}}),
-        spellings=_EITHER_COUNT,
+        sizes(98304, 2304, 28, 32, 4, 131072, head_dim=128, attention_bias=False)
+        | experts(64, 8, 896, norm_topk_prob=True, intermediate_size=7168, mlp_layer_types=None)
+        | window(1024, rope_parameters={FULL: {"rope_theta": 5e5}, SLIDING: {"rope_theta": 1e4}}),
+        spellings=EITHER_COUNT,
         mixers=(FULL, SLIDING),
         qk_norm="per_head",
         rope_layers="by_type",
     ),
     "minicpm5_moe": replace(
         _BIASED_SIGMOID,
-        defaults=_sizes(130560, 2048, 28, 32, 2, 524288, head_dim=128, rope_theta=5e6, attention_bias=False)
-        | _experts(160, 16, 512, n_shared_experts=1)
-        | _routing(3.66)
+        defaults=sizes(130560, 2048, 28, 32, 2, 524288, head_dim=128, rope_theta=5e6, attention_bias=False)
+        | experts(160, 16, 512, n_shared_experts=1)
+        | routing(3.66)
         | {"intermediate_size": 8192, "first_k_dense_replace": 1, "mlp_layer_types": None},
         assumes={"use_gated_attention": [True]},
         names=Names(query=("self_attn.q_proj", "self_attn.q_gate_proj")),
         output_gate="in_query",
     ),
     "minimax_m2": Family(
-        _sizes(200064, 3072, 62, 48, 8, 196608, head_dim=128, rope_theta=5e6)
-        | _experts(256, 8, 1536)
+        sizes(200064, 3072, 62, 48, 8, 196608, head_dim=128, rope_theta=5e6)
+        | experts(256, 8, 1536)
         | {"rotary_dim": None, "partial_rotary_factor": None},
-        fixed=_SIGMOID | _RENORMALIZED,
+        fixed=SIGMOID | RENORMALIZED,
         assumes={
             "scoring_func": ["sigmoid"],
             "use_routing_bias": [True],
@@ -414,31 +379,31 @@ FAMILIES = {
             "qk_norm_type": ["per_layer"],
             "shared_intermediate_size": [0],
         },
-        spellings=_NO_DENSE_SIZE,
-        names=_MIXTRAL_NAMES,
+        spellings=NO_DENSE_SIZE,
+        names=MIXTRAL_NAMES,
         qk_norm="across_heads",
         selection_bias=True,
         float32_router=True,
     ),
     "mixtral": Family(
-        _sizes(32000, 4096, 32, 32, 8, 131072, rms_norm_eps=1e-5, rope_theta=1e6, sliding_window=None)
-        | _experts(8, 2, 14336),
-        fixed=_RENORMALIZED,
-        spellings=_NO_DENSE_SIZE,
-        names=_MIXTRAL_NAMES,
+        sizes(32000, 4096, 32, 32, 8, 131072, rms_norm_eps=1e-5, rope_theta=1e6, sliding_window=None)
+        | experts(8, 2, 14336),
+        fixed=RENORMALIZED,
+        spellings=NO_DENSE_SIZE,
+        names=MIXTRAL_NAMES,
         mixers=(FULL, SLIDING),
         layer_type=_sliding_if_on,
     ),
     "olmoe": Family(
-        _sizes(50304, 2048, 16, 16, None, 4096, attention_bias=False, clip_qkv=None, rms_norm_eps=1e-5)
-        | _experts(64, 8, 2048, norm_topk_prob=False),
-        spellings=_NO_DENSE_SIZE,
+        sizes(50304, 2048, 16, 16, None, 4096, attention_bias=False, clip_qkv=None, rms_norm_eps=1e-5)
+        | experts(64, 8, 2048, norm_topk_prob=False),
+        spellings=NO_DENSE_SIZE,
         qk_norm="across_heads",
     ),
     "qwen2_moe": Family(
-        _sizes(151936, 2048, 24, 16, 16, 32768, attention_bias=True)
-        | _experts(60, 4, 1408, norm_topk_prob=False, shared_expert_intermediate_size=5632)
-        | _dense_layers(5632)
+        sizes(151936, 2048, 24, 16, 16, 32768, attention_bias=True)
+        | experts(60, 4, 1408, norm_topk_prob=False, shared_expert_intermediate_size=5632)
+        | dense_layers(5632)
         | _QWEN_WINDOW
         | {"max_window_layers": 28, "layer_types": None},
         spellings={"attention_bias": ("qkv_bias",)},
@@ -450,30 +415,30 @@ FAMILIES = {
     ),
     "qwen3_5_moe": replace(
         _QWEN3_NEXT,
-        defaults=_sizes(248320, 2048, 40, 16, 2, 32768) | _experts(256, 8, 512) | _QWEN_DELTA,
-        fixed=_RENORMALIZED,
+        defaults=sizes(248320, 2048, 40, 16, 2, 32768) | experts(256, 8, 512) | _QWEN_DELTA,
+        fixed=RENORMALIZED,
         assumes={**_QWEN3_NEXT.assumes, "mlp_only_layers": [[]], "norm_topk_prob": [True]},
         names=_QWEN_NAMES,
         has_vision_tower=True,
         mrope_section=(11, 11, 10),
     ),
     "qwen3_moe": Family(
-        _sizes(151936, 2048, 24, 32, 4, 32768, attention_bias=False)
-        | _experts(128, 8, 768, norm_topk_prob=False)
-        | _dense_layers(6144)
+        sizes(151936, 2048, 24, 32, 4, 32768, attention_bias=False)
+        | experts(128, 8, 768, norm_topk_prob=False)
+        | dense_layers(6144)
         | _QWEN_WINDOW,
-        spellings=_EITHER_COUNT,
+        spellings=EITHER_COUNT,
         mixers=(FULL, SLIDING),
         layer_type=_sliding_if_on,
         qk_norm="per_head",
     ),
     "qwen3_next": _QWEN3_NEXT,
     "qwen3_vl_moe": Family(
-        _sizes(151936, 2048, 24, 16, 16, 128000, attention_bias=False, rope_theta=5e5, tie_word_embeddings=True)
-        | _experts(60, 4, 1408)
-        | _dense_layers(5632),
-        fixed=_RENORMALIZED,
-        spellings=_EITHER_COUNT,
+        sizes(151936, 2048, 24, 16, 16, 128000, attention_bias=False, rope_theta=5e5, tie_word_embeddings=True)
+        | experts(60, 4, 1408)
+        | dense_layers(5632),
+        fixed=RENORMALIZED,
+        spellings=EITHER_COUNT,
         names=Names(stacks="either"),
         has_vision_tower=True,
         qk_norm="per_head",
@@ -481,9 +446,9 @@ FAMILIES = {
     ),
     "solar_open": replace(
         _BIASED_SIGMOID,
-        defaults=_sizes(196608, 4096, 48, 64, 8, 131072, head_dim=128, rms_norm_eps=1e-5, rope_theta=1e6)
-        | _experts(128, 8, 1280, n_shared_experts=1, attention_bias=False)
-        | _routing(1.0),
+        defaults=sizes(196608, 4096, 48, 64, 8, 131072, head_dim=128, rms_norm_eps=1e-5, rope_theta=1e6)
+        | experts(128, 8, 1280, n_shared_experts=1, attention_bias=False)
+        | routing(1.0),
         assumes={"first_k_dense_replace": [0]},
         output_bias=False,
     ),
