@@ -20,6 +20,8 @@ from hal.ops.attention.cache import KVCache
 from hal.ops.attention.spec import Attention, AttentionSpec
 from hal.ops.deltanet.spec import DeltaNet, DeltaNetSpec, DeltaNetState
 from hal.ops.experts.spec import ActivationSpec, Experts, ExpertsSpec
+from hal.ops.indexer.cache import IndexerCache
+from hal.ops.indexer.spec import Indexer, IndexerSpec
 from hal.ops.linear.spec import Linear, LinearSpec
 from hal.ops.moe.spec import MoE, MoESpec, SharedExpertSpec
 from hal.ops.norm.spec import Norm, NormSpec
@@ -55,6 +57,9 @@ __all__ = [
     "GraphRunner",
     "HalError",
     "HostLengths",
+    "Indexer",
+    "IndexerCache",
+    "IndexerSpec",
     "InvalidInput",
     "KVCache",
     "Linear",

@@ -54,6 +54,13 @@ def locate_rows(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
     return sequence, rows - batch.query_start[sequence], rows < batch.query_start[-1]
 
 
+def tokens_seen(batch: Batch) -> tuple[Tensor, Tensor]:
+    """Each row's sequence, and how many of its tokens the row sees, its own included: 0 for a padding row."""
+    sequence, offset, real = locate_rows(batch)
+    earlier = batch.kv_lens - batch.query_start.diff()
+    return sequence, torch.where(real, earlier[sequence] + offset + 1, 0)
+
+
 def host_lengths(batch: Batch) -> list[tuple[int, int, int]]:
     """(first row, query length, KV length) of each sequence. It syncs if the batch has no host copy."""
     query_lens = batch.host.query_lens if batch.host else batch.query_start.diff().tolist()

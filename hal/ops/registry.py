@@ -19,6 +19,9 @@ from hal.ops.deltanet.spec import DeltaNet
 from hal.ops.experts.portable import PortableExperts
 from hal.ops.experts.sample import ExpertsSample
 from hal.ops.experts.spec import Experts
+from hal.ops.indexer.portable import PortableIndexer
+from hal.ops.indexer.sample import IndexerSample
+from hal.ops.indexer.spec import Indexer
 from hal.ops.linear.portable import PortableLinear
 from hal.ops.linear.sample import LinearSample
 from hal.ops.linear.spec import Linear
@@ -51,6 +54,7 @@ _BUILT_IN = (
         QKVSample,
     ),
     OpDefinition(DeltaNet, (portable_offer(PortableDeltaNet),), DeltaNetSample),
+    OpDefinition(Indexer, (portable_offer(PortableIndexer),), IndexerSample),
 )
 
 

@@ -99,5 +99,6 @@ def _own(result: Tensor) -> Tensor:
 
 # A compiled graph that is loaded from a cache may name these before any pool is made.
 allow_pool(0)
+allow_pool(1)
 allow_pool(2)
 allow_pool(4)
