@@ -1,9 +1,10 @@
 """Collectives that a graph can record and whose failures name their cause."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -51,8 +52,9 @@ def _all_to_all(received: Tensor, rows: Tensor, receive: list[int] | None, send:
         dist.all_to_all_single(received, rows, receive, send, group=group)
 
 
-def gather_objects(value: Any, group: Any) -> list[Any]:
+def gather_objects(value: Any, group: Any, device: torch.device) -> list[Any]:
     values = [None] * group.size()
-    with reporting("the exchange at build"):
+    # torch stages objects on the current GPU, and NCCL refuses two ranks on one.
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext(), reporting("the exchange at build"):
         dist.all_gather_object(values, value, group=group)
     return values

@@ -50,6 +50,14 @@ class Kernel(Generic[SpecT]):
         """The matrices in their canonical layout. Override it if `prepare` drops any from `self.tensors`."""
         return self.tensors
 
+    @classmethod
+    def large_calls(cls, spec: SpecT) -> Sequence[tuple[int, bool, int]]:
+        """More calls for a trial on the real device, to reach paths that are too far out to declare as `switches`.
+
+        Each is (tokens, whether it is a decode step, how many earlier tokens its first sequence has).
+        """
+        return ()
+
     def _build_part(self, role: str, prefix: str = "") -> Any:
         """Hand a part of a composed kernel its tensors, which the whole then no longer holds."""
         spec = self.spec.parts()[role]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from hal.core.collectives import gather_objects
@@ -26,25 +27,25 @@ def take_groups(spec: Spec[Any], arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def agreement(groups: dict[str, Any]) -> Iterator[Callable[[Spec[Any]], None]]:
+def agreement(groups: dict[str, Any], device: torch.device) -> Iterator[Callable[[Spec[Any]], None]]:
     """Yields a function to call with the spec. If the block fails on any rank, or specs differ, all ranks raise."""
     specs: list[Spec[Any]] = []
     try:
         yield specs.append
     except Exception as error:
         if groups:
-            _compare(groups, None, f"rank {dist.get_rank()} could not build: {error}")
+            _compare(groups, device, None, f"rank {dist.get_rank()} could not build: {error}")
         raise
-    if groups and (problem := _compare(groups, specs[0], None)):
+    if groups and (problem := _compare(groups, device, specs[0], None)):
         raise InvalidInput(problem)
 
 
-def _compare(groups: dict[str, Any], spec: Spec[Any] | None, problem: str | None) -> str | None:
+def _compare(groups: dict[str, Any], device: torch.device, spec: Spec[Any] | None, problem: str | None) -> str | None:
     fields = _flatten(spec.model_dump(mode="json")) if spec else {}
     divided = spec._group_fields() if spec else {}
     # The first group goes again, so that what the second one found reaches the whole grid.
     for name in [*groups, *list(groups)[:-1]]:
-        reports = gather_objects((dist.get_rank(), fields, problem), groups[name])
+        reports = gather_objects((dist.get_rank(), fields, problem), groups[name], device)
         problem = next((found for _, _, found in reports if found), None) or _difference(name, reports, divided[name])
     return problem
 

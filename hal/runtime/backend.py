@@ -59,7 +59,7 @@ class Backend:
         op_type = definition_of(spec).op_type
         given = {name: value for name, value in arguments.items() if value is not None}
         groups = take_groups(settle(self.capabilities, spec), given)
-        with agreement(groups) as agree_on:
+        with agreement(groups, self.device) as agree_on:
             spec = spec._implied_by(given | groups)._settled(self.capabilities)
             agree_on(spec)
             support = self._select(spec, run_trials=False)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from hal.core.batch import Batch, Bucket
 from hal.core.errors import FallbackWarning, InvalidInput
-from hal.core.graph.state import state
+from hal.core.graph.state import capturing, state
 from hal.core.op import DecodeOnly
 from hal.runtime.plugin import Replay
 
@@ -43,6 +43,7 @@ class GraphRunner:
         self._step = step
         found = [b if isinstance(b, Bucket) else Bucket(b, b, 1) for b in buckets]
         self._buckets = sorted(found, key=lambda b: (b.tokens, not b.decode_only, b.table_width, b.sequences))
+        self._capture_step = backend._plugin.capture_group(backend.capabilities.target)
         self._graphs: dict[tuple[Any, ...], _Graph | None] = {}
 
     @property
@@ -55,6 +56,11 @@ class GraphRunner:
         inputs, batch, _ = self._read(arguments)
         for bucket in reversed(self._buckets):
             self._graph(bucket, inputs, batch, on_demand=False)
+
+    def close(self) -> None:
+        """Free the graphs. NCCL cannot destroy a process group while a graph of its collectives lives."""
+        self._graphs.clear()
+        self._capture_step = self._backend._plugin.capture_group(self._backend.capabilities.target)
 
     def __call__(self, *arguments: Any) -> Any:
         """Takes what `step` takes."""
@@ -119,7 +125,7 @@ class GraphRunner:
                     f"step returned shape {list(output.shape)}; expected {bucket.tokens} rows, one per token"
                 )
 
-        with torch.no_grad():
-            replay = self._backend.capture(step)
+        with torch.no_grad(), capturing():
+            replay = self._capture_step(step)
         tree_map_only(Tensor, check_rows, outputs)
         return _Graph(buffers, padding, outputs, replay)

@@ -1,6 +1,7 @@
 """What a backend package implements."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -54,6 +55,10 @@ class Plugin:
         with Tape() as tape:
             step()
         return lambda batch: tape.replay()
+
+    def capture_group(self, target: Target) -> Callable[[Callable[[], None]], Replay]:
+        """A `capture` for one runner's graphs. They may share memory: each one's outputs last until the next replay."""
+        return partial(self.capture, target)
 
     def synchronize(self, target: Target) -> None:
         """Wait for the device to finish its queued work."""

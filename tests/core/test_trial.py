@@ -134,4 +134,4 @@ def test_a_real_layer_is_narrowed_but_keeps_its_experts_and_alignment():
     claims = next(claims for claims in hal.get_backend("reference").capabilities.kernels if claims.op == "experts")
     small, calls = plan(claims, hal.ExpertsSpec(128, 8, 2880, 768, "bfloat16", max_tokens=4))
     assert (small.num_experts, small.hidden_size, small.intermediate_size) == (128, 320, 256)
-    assert max(tokens for tokens, _, _ in calls) == 4
+    assert max(tokens for tokens, *_ in calls) == 4

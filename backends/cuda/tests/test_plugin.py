@@ -3,6 +3,7 @@
 import gc
 import subprocess
 import sys
+import weakref
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -12,9 +13,33 @@ import triton
 
 import hal
 from hal import testing
-from hal_backends.cuda import _plugin
+from hal.core.collectives import gather_objects
+from hal_backends.cuda import _graphs
 from hal_backends.cuda._gpu import CudaGpu, Launch
 from hal_backends.cuda._tiles import H100
+
+
+class Graph:
+    """As torch 2.13 has it: the end of a graph frees the cuBLAS workspace of the stream that it was captured on."""
+
+    def __init__(self, notes):
+        self.notes, self.workspaces = notes, []
+        self.stream = self.memory = None
+
+    def pool(self):
+        return self.memory
+
+    def replay(self):
+        for block in self.workspaces:
+            assert block.pool is self.memory or not block.freed, "illegal address"
+        self.notes.log.append("replay")
+
+    def reset(self):
+        if self.stream and (block := self.notes.workspaces.pop(self.stream.cuda_stream, None)):
+            block.freed = True
+        self.stream = None
+
+    __del__ = reset
 
 
 class Notes:
@@ -22,6 +47,7 @@ class Notes:
 
     def __init__(self):
         self.log, self.streams, self.device_now = [], 0, 0
+        self.workspaces, self.capturing, self.graphs = {}, None, weakref.WeakSet()
         self.now = self.Stream()
         self.found = SimpleNamespace(name="NVIDIA H100", major=9, minor=0, multi_processor_count=132, warp_size=32)
 
@@ -49,14 +75,23 @@ class Notes:
         self.device_now = before
 
     @contextmanager
-    def graph(self, graph, stream, capture_error_mode):
+    def graph(self, graph, stream, capture_error_mode, pool=None):
         self.log.append("begin")
+        self.graphs.add(graph)
+        graph.stream, graph.memory, self.capturing = stream, pool or object(), graph
         with self.stream(stream):
             yield
+        self.capturing = None
         self.log.append("end")
 
     def CUDAGraph(self):
-        return SimpleNamespace(replay=lambda: self.log.append("replay"))
+        return Graph(self)
+
+    def cublas(self):
+        new = SimpleNamespace(pool=self.capturing and self.capturing.memory, freed=False)
+        block = self.workspaces.setdefault(self.now.cuda_stream, new)
+        if self.capturing:
+            self.capturing.workspaces.append(block)
 
     def get_device_properties(self, device):
         return self.found
@@ -65,7 +100,8 @@ class Notes:
         self.log.append(f"{name} on {self.now.cuda_stream} of cuda:{self.device_now}")
 
     def kernel(self, name):
-        return SimpleNamespace(run=lambda *args, **options: self.work(name))
+        function = SimpleNamespace(__name__=name)
+        return SimpleNamespace(run=lambda *args, **options: self.work(name), fn=function, arg_names=["tokens"])
 
 
 @pytest.fixture
@@ -76,9 +112,12 @@ def cuda(monkeypatch):
     for name, value in {"is_available": True, "device_count": 2, "current_device": 0}.items():
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    _plugin._capture_stream.cache_clear()
+    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=None))
+    empty = torch.empty
+    monkeypatch.setattr(torch, "empty", lambda *shape, device=None, **options: empty(*shape, **options))
+    _graphs._capture_stream.cache_clear()
     yield notes
-    _plugin._capture_stream.cache_clear()
+    _graphs._capture_stream.cache_clear()
 
 
 def test_an_nvidia_gpu_is_preferred(cuda):
@@ -147,11 +186,58 @@ def test_the_second_stream_forks_and_joins_under_capture(cuda):
         "1 waits for 2",
         "combine on 1 of cuda:1",
     ]
-    assert cuda.log == ["1 waits for 0", *once, "begin", *once, "end", "0 waits for 1", "replay"]
+    assert cuda.log == ["1 waits for 0", *once, "begin", "end", "begin", *once, "end", "0 waits for 1", "replay"]
 
     cuda.log.clear()
     step()  # from another stream, with another device current
     assert cuda.log[:3] == ["3 waits for 0", "shared on 3 of cuda:1", "routed on 0 of cuda:1"]
+
+
+def test_a_graph_outlives_the_others(cuda):
+    backend = hal.get_backend("cuda")
+    replays = [backend.capture(cuda.cublas) for _ in range(3)]
+    for doomed in 0, -1:
+        del replays[doomed]
+        for replay in replays:
+            replay(None)
+    assert cuda.log.count("replay") == 3
+
+
+def test_the_graphs_of_a_runner_share_a_pool_of_their_own(cuda):
+    backend = hal.get_backend("cuda")
+    backend.device = torch.device("cpu")
+    runners = [hal.GraphRunner(backend, lambda x: cuda.cublas() or x, [1, 2, 4]) for _ in range(2)]
+    for runner in runners:
+        runner.prepare(torch.ones(1))
+    assert (len(cuda.graphs), len({graph.memory for graph in cuda.graphs})) == (6, 2)
+    runners[0].close()
+    assert len(cuda.graphs) == 3
+    runners[1](torch.ones(3))
+    assert cuda.log[-1] == "replay"
+
+
+def test_a_tape_sees_launches_on_a_gpu(cuda):
+    with hal.vendor.Tape() as tape:
+        CudaGpu(torch.device("cuda:0"), H100).launch(cuda.kernel("_sum"), (2,), 5, BLOCK=8)
+    assert [(step.name, step.kwargs) for step in tape.steps] == [("sum", {"tokens": 5, "BLOCK": 8})]
+    assert cuda.log == ["_sum on 0 of cuda:0"]
+
+
+def test_ranks_exchange_objects_on_their_own_gpu(cuda, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "all_gather_object", lambda *args, group: cuda.work("gather"))
+    gather_objects(1, SimpleNamespace(size=lambda: 2), torch.device("cuda:1"))
+    assert cuda.log == ["gather on 0 of cuda:1"]
+
+
+def test_a_missing_compiler_is_not_a_kernels_fault(cuda, monkeypatch):
+    class Driver:
+        @property
+        def active(self):
+            raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(triton.runtime, "driver", Driver())
+    with pytest.raises(hal.BackendUnavailable, match=r"Triton cannot start \(Failed to find C compiler"):
+        hal.get_backend("cuda")
 
 
 def test_a_failed_capture_leaves_the_caller_as_it_was(cuda):

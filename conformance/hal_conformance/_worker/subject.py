@@ -40,6 +40,8 @@ class Subject:
     def join(self, store: str, rank: int, world_size: int, timeout: float) -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         torch.set_num_threads(max(1, torch.get_num_threads() // world_size))
+        if self._backend.device.type == "cuda":
+            torch.cuda.set_device(self._backend.device)  # NCCL refuses two ranks on one GPU
         dist.init_process_group(
             self._backend.capabilities.target.collective,
             store=dist.FileStore(store, world_size),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import accumulate, chain
 from numbers import Integral
@@ -81,7 +82,14 @@ def generate(
 
     longest = max(len(prompt) for _, prompt in accepted) + max_new_tokens
     step = _from_graphs(model, forward, len(accepted), longest) if graph else forward
-    return chain(refused, _tokens(model, step, sampler, running, free, len(accepted), stop))
+    tokens = _tokens(model, step, sampler, running, free, len(accepted), stop)
+    return chain(refused, _closing(step, tokens) if isinstance(step, hal.GraphRunner) else tokens)
+
+
+def _closing(runner: hal.GraphRunner, tokens: Iterator[Token]) -> Iterator[Token]:
+    """An exception would keep the graphs alive while its handler destroys the process group."""
+    with closing(runner):
+        yield from tokens
 
 
 def _tokens(

@@ -80,7 +80,7 @@ class ComposedMoE(MoEKernel):
         return torch.cat([self.experts(*piece) for piece in pieces])
 
     def _find_owners(self, group: Any) -> Tensor:
-        held = torch.tensor(gather_objects((self.tensors["expert_map"] >= 0).tolist(), group))
+        held = torch.tensor(gather_objects((self.tensors["expert_map"] >= 0).tolist(), group, self.device))
         for expert, holders in enumerate(held.sum(0).tolist()):
             if holders != 1:
                 raise InvalidInput(

@@ -42,12 +42,14 @@ def sample_call(op: Op[Any, Any], tokens: int, *, sequences: int = 1, context: i
     return sample.bind(op, inputs, *sample.stage(op, step, sample.pools(step)))
 
 
-def run_sample(op: Op[Any, Any], tokens: int, *, seed: int = 0, decode: bool = False, mode: Mode = "eager") -> Tensors:
+def run_sample(
+    op: Op[Any, Any], tokens: int, *, seed: int = 0, decode: bool = False, mode: Mode = "eager", context: int = 0
+) -> Tensors:
     """Call `op` on inputs that its spec and these arguments fix. Returns results and written state, on the CPU.
 
     Ops that take a batch get up to three sequences, or with `decode` one a token. "padded" adds padding rows, and
     "replayed" goes through a graph. Results are comparable between modes, and between backends whatever block size and
-    layout each has chosen.
+    layout each has chosen. The first sequence has at least `context` earlier tokens.
     """
     sample = sample_of(op.spec, Random(seed))
     if not isinstance(sample, BatchSample):
@@ -55,6 +57,7 @@ def run_sample(op: Op[Any, Any], tokens: int, *, seed: int = 0, decode: bool = F
     uneven = [count for count in (tokens // 3, tokens // 4, tokens - tokens // 3 - tokens // 4) if count]
     queries = [1] * tokens if decode else uneven
     keys = [count + _CONTEXTS[index % len(_CONTEXTS)] for index, count in enumerate(queries)]
+    keys[0] = max(keys[0], queries[0] + context)
     # Pools come last, as how many values they draw depends on the block size.
     step = Sequences(queries, keys, sample.block_size, positions=sample.positions(tokens))
     return sample.trial(op, tokens, partial(_run_with_pool, sample, op, mode, step))

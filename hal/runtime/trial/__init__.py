@@ -16,7 +16,7 @@ from hal.core.capabilities import Capabilities, Verdict
 from hal.core.kernel import Offer
 from hal.core.spec import Spec
 from hal.runtime.trial import child, verdicts
-from hal.runtime.trial.plan import plan
+from hal.runtime.trial.plan import large_calls, plan
 
 _SILENT_SECONDS = 1.0
 _NOTICE = "hal: checking %s %s kernel %s against the reference before its first use (HAL_TRIAL=0 skips this)"
@@ -49,6 +49,8 @@ def judge(capabilities: Capabilities, offer: Offer, spec: Spec[Any], *, run: boo
 def _hold(capabilities: Capabilities, offer: Offer, spec: Spec[Any]) -> str | None:
     small, calls = plan(offer.claims, spec)
     target = capabilities.target
+    if target.evidence == "device":
+        calls += large_calls(offer.kernel, small)
     with tempfile.TemporaryDirectory(prefix="hal-trial-") as folder, child.pair() as (on_device, oracle):
         request = {"op": spec.op, "spec": small.model_dump(mode="json"), "calls": calls, "results": f"{folder}/results"}
         backend = {

@@ -4,12 +4,13 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+from hal.core.kernel import Kernel
 from hal.core.limits import Claims
 from hal.core.spec import Spec
 from hal.ops.registry import sample_of
 from hal.runtime.samples.calls import Mode
 
-Call = tuple[int, bool, Mode]  # tokens, decode-only, mode
+Call = tuple[int, bool, Mode, int]  # tokens, decode-only, mode, least context
 
 _MOST_ELEMENTS = 1 << 25
 _ALIGNMENT = 256
@@ -20,17 +21,22 @@ def plan(claims: Claims, spec: Spec[Any]) -> tuple[Spec[Any], list[Call]]:
     sample, most = sample_of(spec), spec.max_tokens or 2**31
     # With one token, token-major and choice-major indices coincide, so several are needed too.
     counts = {min(count, most) for count in (1, 7, *claims.switches, *(switch + 1 for switch in claims.switches))}
-    calls: list[Call] = [(count, False, "eager") for count in sorted(counts)]
-    calls += [(min(5, most), decode, "padded") for decode in (True, False)]
+    calls: list[Call] = [(count, False, "eager", 0) for count in sorted(counts)]
+    calls += [(min(5, most), decode, "padded", 0) for decode in (True, False)]
     if claims.graph != "none":
-        calls += [(count, True, "replayed") for count in sorted({1, min(13, most)})]
+        calls += [(count, True, "replayed", 0) for count in sorted({1, min(13, most)})]
     if claims.graph == "any":
-        calls.append((min(sample.graph_tokens, most), False, "replayed"))
+        calls.append((min(sample.graph_tokens, most), False, "replayed", 0))
     spec = sample.trial_spec(lambda other: not claims.objections(other))
     if sum(math.prod(length or 1 for length in weight.shape) for weight in spec.tensors().values()) > _MOST_ELEMENTS:
         small = type(spec).model_validate(_narrowed(spec.model_dump(), sample.widths))
         spec = spec if claims.objections(small) else small
     return spec, calls
+
+
+def large_calls(kernel: type[Kernel[Any]], spec: Spec[Any]) -> list[Call]:
+    most = spec.max_tokens or 2**31
+    return sorted({(min(tokens, most), decode, "eager", keys) for tokens, decode, keys in kernel.large_calls(spec)})
 
 
 def _narrowed(fields: dict[str, Any], widths: Collection[str]) -> dict[str, Any]:

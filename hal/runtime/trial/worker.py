@@ -29,7 +29,9 @@ def main() -> None:
             failure = _run(request) if request["task"] == "run" else _compare(request)
         except Exception as error:
             failure = f"{type(error).__name__}: {error}"[:500]
-            crowded = any(words in failure.lower() for words in ("out of memory", "busy", "no space left"))
+            crowded = any(
+                words in failure.lower() for words in ("out of memory", "alloc_failed", "busy", "no space left")
+            )
             not_the_kernel = crowded or isinstance(error, BackendUnavailable | MemoryError | OSError)
             inconclusive = not_the_kernel or request["task"] == "compare"
         print(json.dumps({"failure": failure, "inconclusive": inconclusive}), file=replies, flush=True)
@@ -43,9 +45,9 @@ def _run(request: dict[str, Any]) -> str | None:
 
 def _compare(request: dict[str, Any]) -> str | None:
     found = torch.load(request["results"], weights_only=True)
-    calls: list[Call] = [(tokens, decode, "eager") for tokens, decode, _ in request["calls"]]
+    calls: list[Call] = [(tokens, decode, "eager", keys) for tokens, decode, _, keys in request["calls"]]
     expected = _results(get_backend("reference"), _spec(request), calls)
-    for (tokens, _, mode), got, want in zip(request["calls"], found, expected, strict=True):
+    for (tokens, _, mode, _), got, want in zip(request["calls"], found, expected, strict=True):
         if difference := compare_samples(_spec(request), got, want):
             return f"at {tokens} tokens ({mode}), {difference}"
     return None
@@ -57,4 +59,4 @@ def _spec(request: dict[str, Any]) -> Spec[Any]:
 
 def _results(backend: Backend, spec: Spec[Any], calls: list[Call]) -> list[dict[str, Tensor]]:
     op = backend.build(spec, **sample_weights(spec, device=backend.device))
-    return [run_sample(op, tokens, decode=decode, mode=mode) for tokens, decode, mode in calls]
+    return [run_sample(op, tokens, decode=decode, mode=mode, context=keys) for tokens, decode, mode, keys in calls]

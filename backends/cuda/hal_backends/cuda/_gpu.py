@@ -9,8 +9,12 @@ from typing import Any, NamedTuple
 import torch
 
 from hal import Unsupported
+from hal.vendor import Extent, is_capturing, launch
 
 from ._tiles import Chip, Problem, Tile, default_tile, problem_key
+
+# Like the grid, these parameters are a tensor's size or a share of one, never a bound on the data.
+_SIZES = frozenset({"tokens", "sequences", "rows", "pairs", "row_tiles", "usual_splits", "axis_stride"})
 
 
 class Launch(NamedTuple):
@@ -38,6 +42,18 @@ class Gpu:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        """Through `hal.vendor.launch`, so that a tape sees it."""
+        named = dict(zip(kernel.arg_names, args, strict=False))
+        named |= {name: Extent(named[name]) for name in _SIZES & named.keys()}
+
+        def step(grid: tuple[int, ...], **arguments: Any) -> None:
+            plain = {name: int(value) if isinstance(value, Extent) else value for name, value in arguments.items()}
+            self.execute(kernel, tuple(map(int, grid)), **plain)
+
+        step.__qualname__ = kernel.fn.__name__.lstrip("_")  # names it on the tape
+        launch(step, tuple(map(Extent, grid)), **named, **options)
+
+    def execute(self, kernel: Any, grid: tuple[int, ...], /, *args: Any, **options: Any) -> None:
         raise NotImplementedError
 
     @contextmanager
@@ -83,6 +99,10 @@ class CudaGpu(Gpu):
         self._side_streams: dict[int, torch.cuda.Stream] = {}
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        # Naming the arguments takes microseconds, which an eager call is spared.
+        (super().launch if is_capturing() else self.execute)(kernel, grid, *args, **options)
+
+    def execute(self, kernel: Any, grid: tuple[int, ...], /, *args: Any, **options: Any) -> None:
         with torch.cuda.device(self.device.index):
             # Explicit, because Triton's default changes in 3.10.
             kernel.run(*args, grid=grid, warmup=False, enable_fp_fusion=True, **options)

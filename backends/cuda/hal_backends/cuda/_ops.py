@@ -12,6 +12,7 @@ import hal
 from hal import vendor
 
 from ._cache import Cache
+from ._tiles import cdiv
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from ._kernels import experts
 
 Routing = tuple[Tensor, Tensor]
+Calls = list[tuple[int, bool, int]]
+LONG_CALLS = [(1, True, 600), (3, True, 4200), (200, False, 600)]  # a few splits, many, and the largest tile
 
 
 class _OnGpu(vendor.Kernel[Any]):
@@ -90,6 +93,11 @@ class Router(_OnGpu, vendor.RouterKernel):
 
 
 class Experts(_OnGpu, vendor.ExpertsKernel):
+    @classmethod
+    def large_calls(cls, spec: hal.ExpertsSpec) -> Calls:
+        """For each height of tile."""
+        return [(min(rows * spec.num_experts // spec.top_k, 8192), False, 0) for rows in (16, 64, 256)]
+
     def prepare(self) -> None:
         self._run = self.experts(self.spec)
 
@@ -99,6 +107,10 @@ class Experts(_OnGpu, vendor.ExpertsKernel):
 
 class MoE(_OnGpu, vendor.MoEKernel):
     """Beyond its parts: the shared expert runs on a second stream, and is added by the combine."""
+
+    @classmethod
+    def large_calls(cls, spec: hal.MoESpec) -> Calls:
+        return Experts.large_calls(spec.experts)
 
     def prepare(self) -> None:
         from ._kernels.dense import router_logits
@@ -129,6 +141,11 @@ class CublasLinear(_OnGpu, vendor.LinearKernel):
 
 
 class Linear(_OnGpu, vendor.LinearKernel):
+    @classmethod
+    def large_calls(cls, spec: hal.LinearSpec) -> Calls:
+        """The largest tile is taken once it fills the GPU."""
+        return [(64, False, 0), (min(cdiv(1 << 22, spec.out_features), 16384), False, 0)]
+
     def prepare(self) -> None:
         from ._kernels.dense import linear
 
@@ -152,6 +169,10 @@ class Norm(_OnGpu, vendor.NormKernel):
 
 
 class Attention(_OnGpu, vendor.AttentionKernel):
+    @classmethod
+    def large_calls(cls, spec: hal.AttentionSpec) -> Calls:
+        return LONG_CALLS
+
     def prepare(self) -> None:
         from ._kernels.attention import attend
         from ._kernels.qkv import store

@@ -1,10 +1,6 @@
 from __future__ import annotations
 
-import gc
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +10,9 @@ from hal.vendor import Offer, Plugin, Replay, Target
 
 from . import _probe, _tuner, _tuning
 from ._gpu import CudaGpu, Gpu
+from ._graphs import Graphs
 from ._offers import offers
 from ._tiles import CHIPS, Chip
-
-_ONE_CAPTURE = threading.RLock()  # torch allows a process one at a time
 
 
 class CudaPlugin(Plugin):
@@ -34,6 +29,7 @@ class CudaPlugin(Plugin):
         device = _probe.find_device(device)
         chip = _probe.describe_chip(device)
         sdk = f"torch {torch.__version__}, CUDA {torch.version.cuda}, Triton {_probe.triton_version()}"
+        _probe.start_triton()
         return _target(str(device), chip, sdk=sdk)
 
     def kernels(self, target: Target) -> Sequence[Offer]:
@@ -61,20 +57,12 @@ class CudaPlugin(Plugin):
     def capture(self, target: Target, step: Callable[[], None]) -> Replay:
         if target.evidence == "interpreted":
             return super().capture(target, step)
-        device = torch.device(target.device)
-        with _ONE_CAPTURE, torch.cuda.device(device):
-            caller, stream, graph = torch.cuda.current_stream(), _capture_stream(device), torch.cuda.CUDAGraph()
-            # Warming up on the capture's own stream compiles the kernels, and makes cuBLAS's workspace for that stream.
-            stream.wait_stream(caller)
-            try:
-                with torch.cuda.stream(stream):  # around both: a failed capture does not restore the stream itself
-                    step()
-                    # Only this thread is held to the rules of capture: NCCL's watchdog queries events meanwhile.
-                    with _no_collection(), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                        step()
-            finally:
-                caller.wait_stream(stream)
-        return lambda batch: graph.replay()
+        return Graphs(torch.device(target.device)).capture(step)
+
+    def capture_group(self, target: Target) -> Callable[[Callable[[], None]], Replay]:
+        if target.evidence == "interpreted":
+            return super().capture_group(target)
+        return Graphs(torch.device(target.device)).capture
 
     def tune(self, backend: hal.Backend, specs: Sequence[hal.Spec[Any]], token_counts: Sequence[int]) -> str:
         return _tuner.tune(backend, self.gpu(backend.capabilities.target), specs, token_counts)
@@ -93,24 +81,6 @@ class CudaPlugin(Plugin):
                 chip = _probe.describe_chip(device)
                 self._gpus[key] = CudaGpu(device, chip, _tuning.load(chip))
         return self._gpus[key]
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Destroying a graph ends a capture with an error, and the collector may come upon an old one at any time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all graphs, because cuBLAS keeps a workspace for each stream."""
-    return torch.cuda.Stream(device)
 
 
 def _target(device: str, chip: Chip, **fields: Any) -> Target:

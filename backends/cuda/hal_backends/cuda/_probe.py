@@ -55,3 +55,15 @@ def triton_version() -> str:
     if tuple(map(int, re.findall(r"\d+", triton.__version__)[:2])) < _OLDEST_TRITON:
         raise BackendUnavailable(f"Triton is {triton.__version__}; install 3.6 or later, which torch 2.10 and up bring")
     return str(triton.__version__)
+
+
+def start_triton() -> None:
+    """Triton builds its launcher at first use. Left to a trial, a missing C compiler would count against a kernel."""
+    from triton.runtime import driver
+
+    try:
+        driver.active  # noqa: B018
+    except Exception as error:
+        raise BackendUnavailable(
+            f"Triton cannot start ({error}); it needs a C compiler, Python's headers and libcuda.so.1"
+        ) from error

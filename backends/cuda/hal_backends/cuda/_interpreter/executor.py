@@ -19,15 +19,11 @@ import triton.language as tl
 from triton.language import core  # noqa: F401 (the interpreter patches the modules that it finds among our globals)
 from triton.runtime import interpreter
 
-import hal.vendor
-
 from .._gpu import Gpu
 from .builder import CheckedBuilder
 from .memory import KernelFault, Monitor
 
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
-# Like the grid, these parameters are a tensor's size or a share of one, never a bound on the data.
-_SIZES = frozenset({"tokens", "sequences", "rows", "pairs", "row_tiles", "usual_splits", "axis_stride"})
 _LOCK = threading.Lock()  # the interpreter works by patching triton.language
 
 
@@ -37,19 +33,8 @@ class InterpretedGpu(Gpu):
         dirt = float("nan") if dtype.is_floating_point else torch.iinfo(dtype).max
         return torch.full(shape, dirt, dtype=dtype, device=self.device)
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        named = dict(zip(kernel.arg_names, args, strict=False))
-        named |= {name: hal.vendor.Extent(named[name]) for name in _SIZES & named.keys()}
-        hal.vendor.launch(_launcher(kernel), tuple(map(hal.vendor.Extent, grid)), **named, **options)
-
-
-@cache
-def _launcher(kernel: triton.JITFunction) -> Callable[..., None]:
-    def launch(grid: tuple[int, ...], **arguments: Any) -> None:
-        interpret(kernel, grid, **arguments)
-
-    launch.__name__ = launch.__qualname__ = kernel.fn.__name__.lstrip("_")  # names the step on a tape
-    return launch
+    def execute(self, kernel: Any, grid: tuple[int, ...], /, *args: Any, **options: Any) -> None:
+        interpret(kernel, grid, *args, **options)
 
 
 def interpret(
@@ -86,7 +71,7 @@ def _argument(param: Any, value: Any) -> Any:
         return tl.tensor(interpreter.TensorHandle(np.array([value], np.float32), tl.float32), tl.float32)
     if type(value) is int and value == 1 and not param.do_not_specialize:
         return value
-    return interpreter._implicit_cvt(int(value) if isinstance(value, hal.vendor.Extent) else value)
+    return interpreter._implicit_cvt(value)
 
 
 @cache
