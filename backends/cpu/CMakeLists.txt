@@ -26,7 +26,7 @@ set(flags_neon_dot -march=armv8.2-a+dotprod)
 set(flags_neon_bf16 -march=armv8.2-a+dotprod+i8mm+bf16)
 set(flags_avx2 -mavx2 -mfma -mf16c)
 set(flags_avx512 ${flags_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-set(flags_avx512_bf16 ${flags_avx512} -mavx512bf16 -mavx512vnni)
+set(flags_avx512_bf16 ${flags_avx512} -mavx512bf16 -mavx512vnni -mavx512vbmi)
 
 # An older compiler leaves out the builds whose instructions it does not know.
 include(CheckCXXSourceCompiles)

@@ -17,7 +17,8 @@ HAL_EXPORT const char* hal_runnable_isas() {
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   if (!avx512) return "avx2 plain";
 #ifdef HAL_KNOWS_AVX512_BF16
-  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni"))
+  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni") &&
+      __builtin_cpu_supports("avx512vbmi"))
     return "avx512_bf16 avx512 avx2 plain";
 #endif
   return "avx512 avx2 plain";

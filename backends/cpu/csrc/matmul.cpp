@@ -42,11 +42,13 @@ class Pass {
 
  private:
   void run_grouped(int64_t at_once, Prefetcher& prefetcher, float* scratch) {
-    const Scales scales(weights_);
-    const int64_t batch = scales.rows_at_once();
-    TileScales converted{scales.groups(), nullptr, scales.floats(), 2 * scales.floats(), scales.row_floats()};
-    for (int64_t first = 0; first < tiles_; first += batch) {
-      const int64_t count = std::min(batch, tiles_ - first), step = std::min(at_once, count);
+    const Scales scales(weights_, method_);
+    TileScales converted{scales.groups(), nullptr, scales.floats(), scales.stream_floats(), scales.row_floats()};
+    for (int64_t first = 0, count; first < tiles_; first += count) {
+      count = tiles_ - first;
+      for (int64_t r = 0; r < shape_.rows; r++)
+        count = std::min(count, scales.rows_at_once(rows_.first + starts_[r] + first));
+      const int64_t step = std::min(at_once, count);
       for (int64_t r = 0; r < shape_.rows; r++) {
         const int64_t row = rows_.first + starts_[r] + first;
         scales.convert({rows_.matrix, row, count}, scratch + r * converted.to_next_row);
@@ -97,25 +99,27 @@ class Pass {
 };
 
 // Floats of scratch for the scales of one tile's streams. Decoded rows come after them.
-int64_t scale_floats(const Matrix& weights) { return kMostTileRows * 2 * Scales(weights).floats(); }
+int64_t scale_floats(const Matrix& weights, const Method& method) {
+  return kMostTileRows * Scales(weights, method).stream_floats();
+}
 
 // The form of decoded rows, which have a spare cache line so that they use different sets.
 Matrix decoded_form(const Matrix& weights, const Method& method, const float* scratch) {
   Matrix form{};
   form.columns = round_up(weights.columns, method.round_columns);
-  form.codes = {reinterpret_cast<const char*>(scratch + scale_floats(weights)),
+  form.codes = {reinterpret_cast<const char*>(scratch + scale_floats(weights, method)),
                 method.value_bytes == 4 ? kFloat32 : kBFloat16, form.columns + kLine / method.value_bytes, 0};
   return form;
 }
 
 void decode_rows(const Matrix& weights, const Method& method, Rows rows, const Matrix& form, float* scratch) {
-  const Scales scales(weights);
+  const Scales scales(weights, method);
   const Groups groups = scales.groups();
-  const int64_t whole = weights.columns & -method.round_columns, batch = scales.rows_at_once();
+  const int64_t whole = weights.columns & -method.round_columns;
   const int64_t width = scales.row_floats(), to_offsets = scales.floats();
   Tail tail;
-  for (int64_t first = 0; first < rows.count; first += batch) {
-    const int64_t count = std::min(batch, rows.count - first);
+  for (int64_t first = 0, count; first < rows.count; first += count) {
+    count = std::min(scales.rows_at_once(rows.first + first), rows.count - first);
     scales.convert({rows.matrix, rows.first + first, count}, scratch);
     scales.prefetch({rows.matrix, rows.first + first + count, count});
     for (int64_t i = 0; i < count; i++) {
@@ -143,10 +147,10 @@ Multiplier::Multiplier(const Matrix& weights, int64_t input_dtype)
 
 int64_t Multiplier::scratch_floats(int64_t tokens) const {
   if (!weights_.is_grouped()) return 0;
-  if (!method_.decode || tokens <= method_.most_tokens) return scale_floats(weights_);
+  if (!method_.decode || tokens <= method_.most_tokens) return scale_floats(weights_, method_);
   const int64_t row_bytes = round_up(weights_.columns, method_.round_columns) * method_.value_bytes + kLine;
   const int64_t rows = ceil_div(block_bytes(tokens), row_bytes - kLine) + 4 * kMostTileRows;
-  return scale_floats(weights_) + std::min({rows, kMaxRows, weights_.rows}) * row_bytes / sizeof(float);
+  return scale_floats(weights_, method_) + std::min({rows, kMaxRows, weights_.rows}) * row_bytes / sizeof(float);
 }
 
 Input Multiplier::prepare(int64_t matrix, float* row) const {

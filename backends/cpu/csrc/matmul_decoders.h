@@ -7,10 +7,11 @@
 //   shorts, bytes         a vector of its integers
 //
 // Columns may come out of order, if that is cheaper: with an interleave of n, each lane takes n adjacent columns,
-// one in each part, the even ones first. Inputs are put in the same order.
+// one in each part, the even ones first. Inputs are put in the same order; for pairs, by `order_pairs`.
 #pragma once
 
 #include "e4m3.h"
+#include "matmul_inputs.h"
 #include "vec_instructions.h"
 #include "vec_lookup.h"
 
@@ -21,6 +22,7 @@ struct Groups {
   int64_t shift;  // from a column to its group
   IVec of_lanes;  // in a chunk of eight columns a lane, each lane's group after the chunk's first
   int8_t levels[16];
+  Vec table_levels;  // what each code is multiplied as, for matmul_tables.h
 };
 
 // One weight row, from some column on. matmul_scales.h fills in the floats.
@@ -33,10 +35,10 @@ struct WeightRow {
 
 // For weights that need no scale inside the sum.
 template <class T> struct PlainDecoder {
-  static constexpr int kBits = 8 * sizeof(T), kParts = 2, kFloatInterleave = 1, kPairInterleave = 1;
-  static constexpr int kRegistersPerRow = 1;
+  static constexpr int kBits = 8 * sizeof(T), kParts = 2, kFloatInterleave = 1, kRegistersPerRow = 1;
   static constexpr bool kIsGrouped = false;
 
+  static void order_pairs(float*, int64_t) {}
   static HAL_INLINE const T* open(const char* row, int64_t column) { return reinterpret_cast<const T*>(row) + column; }
   static HAL_INLINE Vec floats(const T* codes, int part) { return load(codes + part * kLanes); }
 };
@@ -70,7 +72,7 @@ struct Int8Decoder : PlainDecoder<int8_t> {
 
 // e4m3 in groups of 32 columns or more.
 struct E4M3Decoder {
-  static constexpr int kBits = 8, kParts = 32 / kLanes, kFloatInterleave = 1, kPairInterleave = 1, kRegistersPerRow = 2;
+  static constexpr int kBits = 8, kParts = 32 / kLanes, kFloatInterleave = 1, kRegistersPerRow = 2;
   static constexpr bool kIsGrouped = true;
 
   struct Chunk {
@@ -78,6 +80,7 @@ struct E4M3Decoder {
     Vec scale;
   };
 
+  static void order_pairs(float*, int64_t) {}
   static HAL_INLINE Chunk open(const WeightRow& row, int64_t column) {
     Chunk chunk;
     HAL_UNROLL for (int i = 0; i < kParts / 2; i++) chunk.halves[i] = e4m3_as_f16(row.codes + column + i * 2 * kLanes);
@@ -98,7 +101,7 @@ constexpr int kE2M1Zero = 12;
 // Two codes in a byte, in groups of 16 columns or more. A weight is level * scale + offset, where the level of an int4
 // is its code.
 template <bool IsE2M1> struct NibbleDecoder {
-  static constexpr int kBits = 4, kParts = 8, kFloatInterleave = 8, kPairInterleave = 8, kRegistersPerRow = 3;
+  static constexpr int kBits = 4, kParts = 8, kFloatInterleave = 8, kRegistersPerRow = 3;
   static constexpr bool kIsGrouped = true;
 
   struct Chunk {
@@ -106,6 +109,7 @@ template <bool IsE2M1> struct NibbleDecoder {
     Vec scale, offset;
   };
 
+  static void order_pairs(float* row, int64_t columns) { interleave<8>(row, columns); }
   static HAL_INLINE Chunk open(const WeightRow& row, int64_t column) {
     const UVec codes = read<UVec>(row.codes + (column >> 1));
     const int64_t group = column >> row.groups.shift;
@@ -132,7 +136,7 @@ constexpr float kTopByteFactor = 0x1p24f;
 
 // The same codes without zero points, as signed levels. With no offset to hold, a tile has room for a fourth row.
 struct SignedNibbleDecoder {
-  static constexpr int kBits = 4, kParts = 8, kFloatInterleave = 8, kPairInterleave = 8, kRegistersPerRow = 2;
+  static constexpr int kBits = 4, kParts = 8, kFloatInterleave = 8, kRegistersPerRow = 2;
   static constexpr bool kIsGrouped = true;
 
   struct Chunk {
@@ -141,6 +145,7 @@ struct SignedNibbleDecoder {
     Vec scale;
   };
 
+  static void order_pairs(float* row, int64_t columns) { interleave<8>(row, columns); }
   static HAL_INLINE Chunk open(const WeightRow& row, int64_t column) {
     const int64_t group = column >> row.groups.shift;
     return {row.codes + (column >> 1), &row.groups, spread(row.scales + group, row.groups.of_lanes)};

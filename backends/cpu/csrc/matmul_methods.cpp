@@ -1,6 +1,7 @@
 // Which decoder and which step each kind of matrix gets.
 #include "matmul_methods.h"
 
+#include "matmul_tables.h"
 #include "matmul_tile.h"
 
 namespace hal {
@@ -45,6 +46,7 @@ template <class Step, class DecodedStep> constexpr Method grouped_method() {
   constexpr int tokens = DecodedStep::kGroup == 2 ? 0 : 4;
   Method method = make_method<Step>(kDecodedDepthBytes, tokens, std::make_index_sequence<tokens>{});
   method.decode = decode_row<Step>;
+  method.reads_tables = std::is_same_v<typename Step::Decoder, E4M3TableDecoder>;
   method.decoded = &kPlain<DecodedStep, kDecodedDepthBytes>;
   return method;
 }
@@ -53,14 +55,30 @@ template <class Step, class DecodedStep> constexpr Method kGrouped = grouped_met
 template <class Decoder>
 constexpr Method kNibbles = make_method<NibbleStep<Decoder>>(kDepthBytes, 4, std::make_index_sequence<4>{});
 
-template <class Decoder> const Method& float_method(int64_t input_dtype) {
-  using WithBFloat16 = Widest<BFloat16Step<BFloat16Decoder>>;
-  if constexpr (kHasBFloat16Dot) {
-    if (input_dtype == kBFloat16) {
-      if constexpr (Decoder::kIsGrouped) return kGrouped<BFloat16Step<Decoder>, WithBFloat16>;
-      else return kPlain<Widest<BFloat16Step<Decoder>>>;
-    }
+template <class Decoder> const Method& bfloat16_method() {
+  if constexpr (Decoder::kIsGrouped) return kGrouped<BFloat16Step<Decoder>, Widest<BFloat16Step<BFloat16Decoder>>>;
+  else return kPlain<Widest<BFloat16Step<Decoder>>>;
+}
+
+// The decoder that takes `Decoder`'s place, if one of matmul_tables.h does.
+template <class Decoder> const Method& best_bfloat16_method(const Matrix& weights) {
+  if constexpr (!kHasTables || !Decoder::kIsGrouped) {
+    return bfloat16_method<Decoder>();
+  } else if constexpr (Decoder::kBits == 8) {
+    const bool rows_share_scales = weights.group_rows > 1 || !weights.scales.data;
+    return rows_share_scales ? bfloat16_method<E4M3TableDecoder>() : bfloat16_method<Decoder>();
+  } else {
+    constexpr bool has_offsets = !std::is_same_v<Decoder, SignedNibbleDecoder>;
+    if constexpr (!has_offsets)  // no format has zero points in such small groups
+      if (weights.group_columns == 16) return bfloat16_method<NibbleTableDecoder<4, false>>();
+    if (weights.group_columns == 32) return bfloat16_method<NibbleTableDecoder<2, has_offsets>>();
+    return bfloat16_method<NibbleTableDecoder<1, has_offsets>>();
   }
+}
+
+template <class Decoder> const Method& float_method(const Matrix& weights, int64_t input_dtype) {
+  if constexpr (kHasBFloat16Dot)
+    if (input_dtype == kBFloat16) return best_bfloat16_method<Decoder>(weights);
   if constexpr (Decoder::kIsGrouped) return kGrouped<FloatStep<Decoder>, FloatStep<PlainDecoder<float>>>;
   else return kPlain<FloatStep<Decoder>>;
 }
@@ -71,15 +89,16 @@ const Method& choose_method(const Matrix& weights, int64_t input_dtype) {
   switch (weights.codes.dtype) {
     case kInt8:
       if (weights.quantize_input) return kPlain<std::conditional_t<kHasInt8Dot, Widest<Int8Step>, Int16Step>>;
-      return float_method<Int8Decoder>(input_dtype);
-    case kE4M3: return float_method<E4M3Decoder>(input_dtype);
+      return float_method<Int8Decoder>(weights, input_dtype);
+    case kE4M3: return float_method<E4M3Decoder>(weights, input_dtype);
     case kE2M1:
-      return weights.quantize_input ? kNibbles<NibbleDecoder<true>> : float_method<SignedNibbleDecoder>(input_dtype);
+      if (weights.quantize_input) return kNibbles<NibbleDecoder<true>>;
+      return float_method<SignedNibbleDecoder>(weights, input_dtype);
     case kUInt4:
       if (weights.quantize_input) return kNibbles<NibbleDecoder<false>>;
-      if (weights.zeros.data) return float_method<NibbleDecoder<false>>(input_dtype);
-      return float_method<SignedNibbleDecoder>(input_dtype);
-    case kBFloat16: return float_method<BFloat16Decoder>(input_dtype);
+      if (weights.zeros.data) return float_method<NibbleDecoder<false>>(weights, input_dtype);
+      return float_method<SignedNibbleDecoder>(weights, input_dtype);
+    case kBFloat16: return float_method<BFloat16Decoder>(weights, input_dtype);
     case kFloat16: return kPlain<FloatStep<PlainDecoder<f16>>>;
     default: return kPlain<FloatStep<PlainDecoder<float>>>;
   }

@@ -54,6 +54,7 @@ struct Method {
   // Weights that are slow to decode meet more tokens as plain values, which `decoded` multiplies to the same bits.
   void (*decode)(const WeightRow& row, int64_t columns, void* out) = nullptr;
   const Method* decoded = nullptr;
+  bool reads_tables = false;  // an E4M3Table in place of each scale
 };
 
 const Method& choose_method(const Matrix& weights, int64_t input_dtype);

@@ -10,10 +10,12 @@ using hal::load;
 HAL_INLINE IVec load_unsigned(const void* p) { return load_bytes(static_cast<const int8_t*>(p)) & 0xff; }
 HAL_INLINE Vec load(const uint8_t* p) { return __builtin_convertvector(load_unsigned(p), Vec); }
 HAL_INLINE Vec load(const e8m0* p) { return Vec(load_unsigned(p) << 23); }  // the smallest, 2^-127, becomes 0
+HAL_INLINE Vec e4m3_magnitude(IVec bits) {
+  return bits < 8 ? __builtin_convertvector(bits, Vec) * 0x1p-9f : Vec((bits + (120 << 3)) << 20);
+}
 HAL_INLINE Vec load(const e4m3* p) {
-  const IVec bits = load_unsigned(p), magnitude = bits & 0x7f;
-  const Vec subnormal = __builtin_convertvector(magnitude, Vec) * 0x1p-9f, normal = Vec((magnitude + (120 << 3)) << 20);
-  return Vec(UVec(magnitude < 8 ? subnormal : normal) | UVec(bits & 0x80) << 24);
+  const IVec bits = load_unsigned(p);
+  return Vec(UVec(e4m3_magnitude(bits & 0x7f)) | UVec(bits & 0x80) << 24);
 }
 
 template <class T> HAL_INLINE Vec load_some(const T* p, int64_t remaining) {
@@ -46,7 +48,48 @@ auto converter(int64_t dtype) {
 
 }  // namespace
 
+Groups Scales::groups() const {
+  // A table is half as many floats as its group has columns; with no scales, one table serves them all.
+  const int shift = !as_tables_ ? __builtin_ctzll(weights_.group_columns) : weights_.scales.data ? 1 : 62;
+  static constexpr int8_t kDoubledE2M1[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+  static constexpr int8_t kInt4[16] = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+  Groups groups{shift, as_tables_ ? IVec{} : iota() * 8 >> shift, {}, __builtin_convertvector(iota(), Vec)};
+  std::memcpy(groups.levels, weights_.codes.dtype == kE2M1 ? kDoubledE2M1 : kInt4, sizeof groups.levels);
+  if (!weights_.has_offsets()) groups.table_levels = load(groups.levels) * kTopByteFactor;
+  return groups;
+}
+
+void Scales::make_tables(Rows rows, float* out) const {
+  if constexpr (kHasTables) {
+    const Matrix& w = weights_;
+    Vec magnitudes[8];
+    HAL_UNROLL for (int i = 0; i < 8; i++) magnitudes[i] = e4m3_magnitude(iota() + i * kLanes) / kE4M3Factor;
+    const UVec even_bytes = UVec(iota()) * 0x08080808u + 0x06040200u;
+
+    const int64_t count = floats() / kTableFloats;
+    Vec scales = splat(kE4M3Factor);
+    for (int64_t group = 0; group < count; group++) {
+      if (w.scales.data && group % kLanes == 0) {
+        const char* const stored = w.scales.row(rows.matrix, rows.first / w.group_rows);
+        converter(w.scales.dtype)(w, stored + group * element_size(w.scales.dtype), nullptr, count - group, kLanes,
+                                  reinterpret_cast<float*>(&scales), nullptr);
+      }
+      E4M3Table table;
+      const Vec scale = splat(scales[group % kLanes]);
+      HAL_UNROLL for (int half = 0; half < 2; half++) {
+        const Vec* const own = magnitudes + 4 * half;
+        const UVec weights[2] = {narrow_to_bf16(own[0] * scale, own[1] * scale),
+                                 narrow_to_bf16(own[2] * scale, own[3] * scale)};
+        table.low[half] = look_up_bytes(weights, even_bytes);
+        table.high[half] = look_up_bytes(weights, even_bytes + 0x01010101u);
+      }
+      write(out + group * kTableFloats, table);
+    }
+  }
+}
+
 void Scales::convert(Rows rows, float* out) const {
+  if (as_tables_) return make_tables(rows, out);
   const Matrix& w = weights_;
   const int64_t width = row_floats(), count = ceil_div(w.columns, w.group_columns);
   if (!w.scales.data) {  // the row's scale is all there is

@@ -41,7 +41,7 @@ template <class Decoder> struct BFloat16Step : BasicStep<Decoder, bf16, Vec, Dec
   static HAL_INLINE Vec add(Vec sum, UVec w, UVec x) { return dot_bf16(sum, w, x); }
 
   static float prepare(float* row, int64_t columns) {
-    interleave<Decoder::kPairInterleave>(row, columns);
+    Decoder::order_pairs(row, columns);
     for (int64_t i = 0; i < columns; i += 2 * kLanes)
       write(row + i / 2, narrow_to_bf16(load(row + i), load(row + i + kLanes)));
     return 1;

@@ -21,6 +21,51 @@ HAL_INLINE UVec look_up_bytes(const int8_t (&table)[16], UVec indices) {
 #endif
 }
 
+// Each 16 bits of `indices` become that one of the table's 2 * kLanes entries. Higher bits of an index are ignored.
+HAL_INLINE UVec look_up_halves(UVec table, UVec indices) {
+#if defined(HAL_AVX512)
+  return UVec(_mm512_permutexvar_epi16(__m512i(indices), __m512i(table)));
+#else
+  uint16_t entries[2 * kLanes], halves[2 * kLanes];
+  write(entries, table);
+  write(halves, indices);
+  for (uint16_t& half : halves) half = entries[half % (2 * kLanes)];
+  return read<UVec>(halves);
+#endif
+}
+
+// The same in a table of two vectors.
+HAL_INLINE UVec look_up_halves(UVec low, UVec high, UVec indices) {
+#if defined(HAL_AVX512)
+  return UVec(_mm512_permutex2var_epi16(__m512i(low), __m512i(indices), __m512i(high)));
+#else
+  const UVec is_high = (indices / (2 * kLanes) & 0x00010001u) * 0xffff;
+  return (look_up_halves(low, indices) & ~is_high) | (look_up_halves(high, indices) & is_high);
+#endif
+}
+
+// Half a vector from memory, in both halves of the result.
+HAL_INLINE UVec read_twice(const void* from) {
+#if defined(HAL_AVX512)
+  return UVec(_mm512_broadcast_i64x4(read<__m256i>(from)));
+#else
+  const HalfBits both[2] = {read<HalfBits>(from), read<HalfBits>(from)};
+  return read<UVec>(both);
+#endif
+}
+
+// Each byte of `indices` becomes that byte of two vectors. Higher bits of an index are ignored.
+HAL_INLINE UVec look_up_bytes(const UVec (&table)[2], UVec indices) {
+#if defined(HAL_AVX512) && defined(__AVX512VBMI__)
+  return UVec(_mm512_permutex2var_epi8(__m512i(table[0]), __m512i(indices), __m512i(table[1])));
+#else
+  uint8_t bytes[sizeof indices];
+  write(bytes, indices);
+  for (uint8_t& byte : bytes) byte = reinterpret_cast<const uint8_t*>(table)[byte % sizeof table];
+  return read<UVec>(bytes);
+#endif
+}
+
 // Moves one byte of each lane to another place in it, and clears the rest.
 HAL_INLINE UVec move_byte(UVec x, int from, int to) {
   if (from == to) return x & 0xffu << 8 * to;

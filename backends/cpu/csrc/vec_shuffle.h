@@ -91,6 +91,20 @@ template <int High> HAL_INLINE Vec zip_halves(Vec a, Vec b) {
   return zip_halves<High>(a, b, std::make_index_sequence<2 * kLanes>{});
 }
 
+// The same for bytes: the low or high eight of each sixteen.
+template <int High> constexpr int zip_eights(int i) { return i / 16 * 16 + High * 8 + i % 16 / 2 + i % 2 * 4 * kLanes; }
+template <int High, size_t... I> HAL_INLINE UVec zip_bytes(UVec a, UVec b, std::index_sequence<I...>) {
+  using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
+#if defined(__clang__)
+  return UVec(__builtin_shufflevector(Bytes(a), Bytes(b), zip_eights<High>(I)...));
+#else
+  return UVec(__builtin_shuffle(Bytes(a), Bytes(b), Bytes{uint8_t(zip_eights<High>(I))...}));
+#endif
+}
+template <int High> HAL_INLINE UVec zip_bytes(UVec a, UVec b) {
+  return zip_bytes<High>(a, b, std::make_index_sequence<4 * kLanes>{});
+}
+
 // For `shuffle`: two vectors' lanes from their own order to that of `zip_halves`, and back.
 template <int High> constexpr int to_zipped(int i) { return i / 4 * 8 + High * 4 + i % 4; }
 template <int High> constexpr int from_zipped(int i) {

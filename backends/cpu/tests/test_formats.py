@@ -108,6 +108,18 @@ def test_every_e4m3_is_exact_as_a_code_and_as_a_scale(cpu, tokens):
     assert torch.equal(cpu.build(spec.replace(in_features=2, quant="nvfp4"), **tensors)(torch.ones(tokens, 2)), want)
 
 
+@pytest.mark.parametrize("quant", [QUANTS[0], QUANTS[2], *QUANTS[5::2]], ids=name_of)
+def test_each_bfloat16_weight_is_its_code_times_its_own_scale(cpu, set_threads, quant):
+    """Where a build looks weights up in tables, this reads every entry, and rows cross from one fp8 block to the next."""
+    spec = hal.LinearSpec(in_features=320, out_features=300, dtype="bfloat16", quant=quant)
+    weights, x = sample_weights(spec), torch.eye(320, dtype=torch.bfloat16)[::7]
+    linear = cpu.build(spec, **weights)
+    want = hal.get_backend("reference").build(spec, **weights)(x)
+    set_threads(1)
+    assert_close(linear(x), want, roundings=0)
+    assert_close(linear(x[-2:]), want[-2:], roundings=0)
+
+
 @pytest.mark.parametrize("quant", [QUANTS[1], *QUANTS[-2:]], ids=name_of)
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_strided_parts_and_a_neighbours_nan_change_nothing(cpu, quant, tokens):
