@@ -52,8 +52,8 @@ def test_without_a_library_the_portable_tier_runs_and_says_why(reload_library, m
 
 
 def test_kernels_never_run_on_hardware_are_not_declared_proven():
-    unproven = dict.fromkeys(["avx512_bf16", "neon", "neon_dot", "neon_bf16"], False)
-    for isa, proven in ({"avx512": True, "avx2": True, "plain": True} | unproven).items():
+    unproven = dict.fromkeys(["neon", "neon_dot", "neon_bf16"], False)
+    for isa, proven in (dict.fromkeys(["avx512_bf16", "avx512", "avx2", "plain"], True) | unproven).items():
         offers = CpuPlugin().kernels(Target(device="cpu", chip="any", features=(isa,)))
         assert {offer.claims.proven for offer in offers} == {proven}
 

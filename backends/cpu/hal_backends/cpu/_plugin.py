@@ -17,7 +17,7 @@ from hal_backends.cpu._replay import DirectReplay
 
 _OPS = ("router", "experts", "moe", "linear", "norm", "attention", "qkv", "deltanet")
 # These have passed conformance on a real processor. The others' kernels get a trial at build.
-_RUN_ON_HARDWARE = {"avx512", "avx2", "plain"}
+_RUN_ON_HARDWARE = {"avx512_bf16", "avx512", "avx2", "plain"}
 _KERNELS: tuple[type[Kernel[Any]], ...] = (
     _moe.Router,
     _moe.Experts,
