@@ -11,7 +11,7 @@ namespace {
 // inputs again, so it grows as they stop fitting there.
 constexpr int64_t block_bytes(int64_t tokens) { return std::clamp<int64_t>(tokens, 16, 48) * 4608; }
 // How far a single pass prefetches ahead of itself.
-constexpr int64_t kLookahead = kLanes == 16 ? 640 : 384;
+constexpr int64_t kLookahead = kLanes == 16 ? 2048 : 384;
 
 // A row that ends within a round of the inner loop, copied and padded with zeros.
 struct alignas(kLine) Tail {

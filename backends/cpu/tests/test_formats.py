@@ -110,7 +110,7 @@ def test_every_e4m3_is_exact_as_a_code_and_as_a_scale(cpu, tokens):
 
 @pytest.mark.parametrize("quant", [QUANTS[0], QUANTS[2], *QUANTS[5::2]], ids=name_of)
 def test_each_bfloat16_weight_is_its_code_times_its_own_scale(cpu, set_threads, quant):
-    """Where a build looks weights up in tables, this reads every entry, and rows cross from one fp8 block to the next."""
+    """Some builds look weights up in tables, and change them where rows cross from one fp8 block to the next."""
     spec = hal.LinearSpec(in_features=320, out_features=300, dtype="bfloat16", quant=quant)
     weights, x = sample_weights(spec), torch.eye(320, dtype=torch.bfloat16)[::7]
     linear = cpu.build(spec, **weights)
