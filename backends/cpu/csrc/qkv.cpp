@@ -1,7 +1,7 @@
 // The front end of attention: projection, QK-norm, RoPE and the store.
 #include "kv_cache.h"
 #include "linear.h"
-#include "vec_shuffle.h"
+#include "rotation.h"
 
 namespace hal {
 
@@ -14,54 +14,11 @@ struct QKV {
   const int32_t* axes;
   int64_t heads, across_heads, pairs, adjacent;  // no pairs is no RoPE
   double eps, amplitude;
+
+  Rope rope() const { return {frequencies, axes, pairs, adjacent, amplitude}; }
 };
 
 namespace {
-
-// One token's cos and sin for each pair. With adjacent pairing, for each element, the first of a pair holding -sin.
-struct Rotation {
-  float *cos, *sin;
-
-  static int64_t size(const QKV& plan) { return round_up(2 * plan.pairs, kLanes); }
-
-  void set(const QKV& plan, const int64_t* position, int64_t axis_stride) const {
-    for (int64_t first = 0; first < plan.pairs; first += kLanes) {
-      // In float64, because float32 would lose 0.01 radians at position 100,000.
-      float rest[kLanes] = {};
-      uint32_t quarters[kLanes] = {};
-      for (int64_t i = 0; i < std::min<int64_t>(kLanes, plan.pairs - first); i++) {
-        const double angle = double(position[plan.axes[first + i] * axis_stride]) * plan.frequencies[first + i];
-        const double exact = angle * 0.6366197723675814, rounded = exact + 0x1.8p52;
-        quarters[i] = uint32_t(read<uint64_t>(&rounded));
-        rest[i] = float((exact - (rounded - 0x1.8p52)) * 1.5707963267948966);
-      }
-      const Vec x = load(rest), square = x * x;  // within an eighth of a turn, where Taylor series suffice
-      Vec s = splat(1.0f / 362880), c = splat(-1.0f / 3628800);
-      for (float term : {-1.0f / 5040, 1.0f / 120, -1.0f / 6, 1.0f}) s = fma(s, square, splat(term));
-      for (float term : {1.0f / 40320, -1.0f / 720, 1.0f / 24, -0.5f, 1.0f}) c = fma(c, square, splat(term));
-      s *= x;
-      const UVec quarter = read<UVec>(quarters);
-      const IVec odd = (quarter & 1) != 0;
-      store(cos + first, Vec(UVec(odd ? s : c) ^ ((quarter + 1) & 2) << 30) * float(plan.amplitude));
-      store(sin + first, Vec(UVec(odd ? c : s) ^ (quarter & 2) << 30) * float(plan.amplitude));
-    }
-    for (int64_t i = plan.pairs - 1; plan.adjacent && i >= 0; i--) {
-      const float c = cos[i], s = sin[i];
-      cos[2 * i] = cos[2 * i + 1] = c;
-      sin[2 * i] = -s;
-      sin[2 * i + 1] = s;
-    }
-  }
-};
-
-template <class T> float inverse_rms(const T* x, int64_t size, double eps) {
-  Vec even{}, odd{};
-  for (int64_t i = 0; i < size; i += kLanes) {
-    const Vec value = load(x + i, size - i);
-    even = std::exchange(odd, fma(value, value, even));
-  }
-  return 1 / __builtin_sqrtf(reduce_sum(even + odd) / size + float(eps));
-}
 
 // Norms and rotates one token's q or k.
 template <class T>
@@ -104,7 +61,7 @@ HAL_EXPORT int hal_qkv(const QKV* plan, int64_t tokens, void* x, int64_t x_strid
   return with_float_type(form.dtype, [&](auto type) {
     using T = decltype(type);
     const int64_t q_width = plan->heads * form.head_dim, k_width = form.kv_heads * form.head_dim;
-    const int64_t table = round_up(Rotation::size(*plan), 16);
+    const int64_t table = round_up(Rotation::size(plan->rope()), 16);
     const Matrix& weights = plan->projection;
     const Scratch<T> keys(tokens * k_width), projected(weights.codes.data ? tokens * weights.rows : 0);
     const Scratch<float> tables(threads * 2 * table);
@@ -118,7 +75,7 @@ HAL_EXPORT int hal_qkv(const QKV* plan, int64_t tokens, void* x, int64_t x_strid
     const T* const rows = static_cast<const T*>(x);
     for_each_row(threads, tokens, q_width + k_width, [&](int64_t t, int64_t thread) {
       const Rotation rotation{tables + 2 * thread * table, tables + (2 * thread + 1) * table};
-      rotation.set(*plan, positions + t, axis_stride);
+      rotation.set(plan->rope(), positions + t, axis_stride);
       transform(*plan, rotation, plan->q_norm, plan->heads, rows + t * x_stride, static_cast<T*>(q) + t * q_width);
       transform(*plan, rotation, plan->k_norm, form.kv_heads, rows + t * x_stride + q_width, keys + t * k_width);
       if (gate) std::copy_n(rows + t * x_stride + q_width + 2 * k_width, q_width, static_cast<T*>(gate) + t * q_width);
