@@ -23,11 +23,13 @@ from hal.ops.experts.spec import ActivationSpec, Experts, ExpertsSpec
 from hal.ops.indexer.cache import IndexerCache
 from hal.ops.indexer.spec import Indexer, IndexerSpec
 from hal.ops.linear.spec import Linear, LinearSpec
+from hal.ops.mamba2.spec import Mamba2, Mamba2Spec
 from hal.ops.moe.spec import MoE, MoESpec, SharedExpertSpec
 from hal.ops.norm.spec import Norm, NormSpec
 from hal.ops.qkv.rope import LinearScaling, Llama3Scaling, RopeSpec, YarnScaling
 from hal.ops.qkv.spec import QKV, QKNormSpec, QKVSpec
 from hal.ops.quantize import quantize
+from hal.ops.recurrent.state import RecurrentState
 from hal.ops.router.spec import Router, RouterSpec
 from hal.runtime.backend import Backend
 from hal.runtime.discovery import BackendStatus, get_backend, known_capabilities, list_backends
@@ -66,6 +68,8 @@ __all__ = [
     "LinearScaling",
     "LinearSpec",
     "Llama3Scaling",
+    "Mamba2",
+    "Mamba2Spec",
     "MoE",
     "MoESpec",
     "Norm",
@@ -74,6 +78,7 @@ __all__ = [
     "QKNormSpec",
     "QKVSpec",
     "QuantSpec",
+    "RecurrentState",
     "RopeSpec",
     "Router",
     "RouterSpec",

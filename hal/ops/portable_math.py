@@ -25,12 +25,12 @@ def without_autocast(method: Method) -> Method:
     """A caller's autocast would narrow the float32 matmuls of a kernel's method."""
 
     @functools.wraps(method)
-    def guarded(self: Any, *args: Any) -> Any:
+    def guarded(self: Any, *args: Any, **keywords: Any) -> Any:
         kind = self.device.type
         if not (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
-            return method(self, *args)
+            return method(self, *args, **keywords)
         with torch.autocast(kind, enabled=False):
-            return method(self, *args)
+            return method(self, *args, **keywords)
 
     return cast(Method, guarded)
 

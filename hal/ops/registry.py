@@ -25,6 +25,9 @@ from hal.ops.indexer.spec import Indexer
 from hal.ops.linear.portable import PortableLinear
 from hal.ops.linear.sample import LinearSample
 from hal.ops.linear.spec import Linear
+from hal.ops.mamba2.portable import PortableMamba2
+from hal.ops.mamba2.sample import Mamba2Sample
+from hal.ops.mamba2.spec import Mamba2
 from hal.ops.moe.portable import ComposedMoE
 from hal.ops.moe.sample import MoESample
 from hal.ops.moe.spec import MoE
@@ -54,6 +57,7 @@ _BUILT_IN = (
         QKVSample,
     ),
     OpDefinition(DeltaNet, (portable_offer(PortableDeltaNet),), DeltaNetSample),
+    OpDefinition(Mamba2, (portable_offer(PortableMamba2),), Mamba2Sample),
     OpDefinition(Indexer, (portable_offer(PortableIndexer),), IndexerSample),
 )
 

@@ -1,9 +1,10 @@
 """RMSNorm."""
 
 import hal
-from hal_conformance._checks.registry import Calls, Check, check, each
+from hal_conformance._checks.registry import Calls, Check, Variants, check, each
 from hal_conformance._draw import Draw
 from hal_conformance._picker import Picker
+from hal_conformance._scope import Scope
 from hal_conformance._suite import Suite, named, table
 from hal_conformance.ops._matmuls import extreme_sizes, scale_rows
 
@@ -14,18 +15,20 @@ class NormSuite(Suite):
     checks = (_OWN,)
     awkward = table("size", (48,), (257,), (128,), (7,), (1032,), (2880,), (1,), (4096,), (8200,), (20000,))
     models = named("size", {"qwen3-30b": (2048,), "granite-1b": (1024,), "gpt-oss": (2880,), "deepseek-v3": (7168,)})
-    numbers = {"offset": (0.0, 1.0, 0.5), "input_scale": (1.0, 0.22)}
+    numbers = {"offset": (0.0, 1.0, 0.5), "input_scale": (1.0, 0.22), "num_groups": (1, 3, 8)}
     constants = {"eps": (1e-6, 0.25)}
 
     def make_spec(self, pick: Picker) -> hal.NormSpec:
         options = pick.options("dtype", "offset", "gated", "input_scale")
-        return hal.NormSpec(size=pick.size("size", 48), eps=pick.free("eps", 1e-6, 1e-5, 1e-2), **options)
+        options |= pick.options("num_groups", *(("gate_activation", "gate_first") if options["gated"] else ()))
+        size = pick.size("size", 48, lambda size: size % options["num_groups"] == 0)
+        return hal.NormSpec(size=size, eps=pick.free("eps", 1e-6, 1e-5, 1e-2), **options)
 
 
 SUITE = NormSuite()
 
 
-@check(_OWN, each("dtype", gated=True))
+@check(_OWN, each("dtype", "gate_activation", "gate_first", gated=True))
 def magnitudes(draw: Draw) -> Calls:
     """Huge, tiny and all-zero rows side by side, with and without a residual, each judged on its own scale."""
     row_sizes = extreme_sizes(draw)
@@ -35,6 +38,23 @@ def magnitudes(draw: Draw) -> Calls:
             scale_rows(call, name, row_sizes)
         if "gate" in call.inputs:
             call.inputs["gate"][:, ::3] *= 50
+        yield call
+
+
+def _in_groups(scope: Scope) -> Variants:
+    for groups in scope.space.options["num_groups"]:
+        for name, spec, extra in each("dtype", needs={"num_groups": groups}, size=120)(scope) if groups > 1 else ():
+            yield ",".join(filter(None, (str(groups), name))), spec, extra
+
+
+@check(_OWN, _in_groups)
+def uneven_groups(draw: Draw) -> Calls:
+    """One group of a row is far larger than its neighbours, and one is zero."""
+    for call in draw.calls(5, "the first group times 100 and the last times 0"):
+        for name in call.inputs.keys() & {"x", "residual"}:
+            groups = call.inputs[name].view(call.tokens, draw.spec.num_groups, -1)
+            groups[:, 0] *= 100
+            groups[1:, -1] = 0
         yield call
 
 

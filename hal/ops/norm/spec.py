@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, overload
+from typing import Any, ClassVar, Literal, overload
 
-from pydantic import NonNegativeFloat
+from pydantic import NonNegativeFloat, model_validator
 from torch import Tensor
 
 from hal.core.checks import check, check_rows
@@ -24,7 +24,15 @@ class NormSpec(Spec["Norm"]):
 
     op = "norm"
     sizes = ("size", "max_tokens")
-    options: ClassVar[Options] = {"dtype": DTYPE, "offset": Option(0.0), "gated": FLAG, "input_scale": Option(1.0)}
+    options: ClassVar[Options] = {
+        "dtype": DTYPE,
+        "offset": Option(0.0),
+        "gated": FLAG,
+        "input_scale": Option(1.0),
+        "gate_activation": Option("silu", ("silu", "sigmoid"), revision=2),
+        "gate_first": Option(False, (False, True), revision=2),
+        "num_groups": Option(1, revision=2),
+    }
     free = ("eps",)
 
     size: Count
@@ -33,6 +41,19 @@ class NormSpec(Spec["Norm"]):
     offset: float = 0.0
     gated: bool = False
     input_scale: float = 1.0
+    gate_activation: Literal["silu", "sigmoid"] = "silu"
+    gate_first: bool = False
+    """The gate multiplies h before the norm, as in Mamba-2. The h that is returned is not gated."""
+    num_groups: Count = 1
+    """The mean is taken within each of this many equal runs of a row."""
+
+    @model_validator(mode="after")
+    def _check(self) -> NormSpec:
+        if self.size % self.num_groups:
+            raise ValueError(f"size is {self.size}; expected a multiple of num_groups, {self.num_groups}")
+        if not self.gated and (self.gate_first or self.gate_activation != "silu"):
+            raise ValueError("gate_first and gate_activation need gated=True")
+        return self
 
     def tensors(self) -> dict[str, Weight]:
         return {"weight": Weight((self.size,))}

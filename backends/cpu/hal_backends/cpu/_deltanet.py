@@ -34,7 +34,9 @@ class DeltaNet(DeltaNetKernel):
         self._deltanet = entry("hal_deltanet", plan, 18)
         self._heads = (spec.num_value_heads, spec.value_dim)
 
-    def __call__(self, qkv: Tensor, a: Tensor, b: Tensor, state: hal.DeltaNetState, batch: hal.Batch) -> Tensor:
+    def __call__(
+        self, qkv: Tensor, a: Tensor, b: Tensor, state: hal.RecurrentState, batch: hal.Batch, **marks: Tensor
+    ) -> Tensor:
         slots = batch.state_slots
         assert slots is not None
         out = qkv.new_empty(batch.num_tokens, *self._heads)

@@ -53,6 +53,8 @@ class CpuPlugin(Plugin):
             limits = all_options(kernel.spec_type, revision=2)
             for trait in limits.keys() & {"activations", "shared_activations"}:
                 limits[trait] = one_of(None, "int8", note="processors have no fp8 arithmetic")
+            if kernel in (_dense.Norm, _deltanet.DeltaNet):
+                limits = all_options(kernel.spec_type)
             if kernel is _moe.MoE:
                 limits["expert_parallel"] = one_of(False, note="the composed kernel does the exchange")
             offers.append(kernel.declare("native", limits, graph="any", batch_invariant=True, proven=proven))

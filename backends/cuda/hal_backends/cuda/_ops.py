@@ -229,7 +229,9 @@ class DeltaNet(_OnGpu, vendor.DeltaNetKernel):
         )
         self._run = partial(delta_net, self.gpu, weights=DeltaWeights(taps, a_log, dt_bias, self.spec.num_key_heads))
 
-    def __call__(self, qkv: Tensor, a: Tensor, b: Tensor, state: hal.DeltaNetState, batch: hal.Batch) -> Tensor:
+    def __call__(
+        self, qkv: Tensor, a: Tensor, b: Tensor, state: hal.RecurrentState, batch: hal.Batch, **marks: Tensor
+    ) -> Tensor:
         assert batch.state_slots is not None
         return self._run(qkv, a, b, state.conv, state.recurrent, _query_start(batch), batch.kv_lens, batch.state_slots)
 

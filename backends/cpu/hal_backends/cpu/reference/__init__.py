@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from hal.vendor import Kernel, Offer, Plugin, Target, all_options, one_of
-from hal_backends.cpu.reference import attention, deltanet, experts, indexer, linear, moe, norm, qkv, router
+from hal_backends.cpu.reference import attention, deltanet, experts, indexer, linear, mamba2, moe, norm, qkv, router
 
 __all__ = ["ReferencePlugin"]
 
@@ -19,6 +19,7 @@ KERNELS: list[type[Kernel[Any]]] = [
     attention.Attention,
     qkv.QKV,
     deltanet.DeltaNet,
+    mamba2.Mamba2,
     indexer.Indexer,
 ]
 

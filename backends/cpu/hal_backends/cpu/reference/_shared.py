@@ -18,8 +18,8 @@ def one_launch(method: Method) -> Method:
     """The loops read their tensors afresh each time, so a graph can replay them whole, like a native kernel."""
 
     @functools.wraps(method)
-    def launched(self: Any, *args: Any) -> Any:
-        return launch(method, self, *args)
+    def launched(self: Any, *args: Any, **keywords: Any) -> Any:
+        return launch(method, self, *args, **keywords)
 
     return cast(Method, launched)
 
