@@ -6,6 +6,7 @@ import torch
 import hal
 from hal.testing import sample_weights
 
+pytestmark = pytest.mark.filterwarnings("ignore::hal.FallbackWarning")
 MARKED = {"max_drafts": 3, "saves_state": True}
 SPECS = {
     "deltanet": hal.DeltaNetSpec(1, 2, 8, 12, "float32", **MARKED),
