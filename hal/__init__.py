@@ -20,12 +20,14 @@ from hal.ops.attention.cache import KVCache
 from hal.ops.attention.spec import Attention, AttentionSpec
 from hal.ops.deltanet.spec import DeltaNet, DeltaNetSpec, DeltaNetState
 from hal.ops.experts.spec import ActivationSpec, Experts, ExpertsSpec
+from hal.ops.hyper_connection.spec import HyperConnection, HyperConnectionSpec
 from hal.ops.indexer.cache import IndexerCache
 from hal.ops.indexer.spec import Indexer, IndexerSpec
 from hal.ops.linear.spec import Linear, LinearSpec
 from hal.ops.mamba2.spec import Mamba2, Mamba2Spec
 from hal.ops.moe.spec import MoE, MoESpec, SharedExpertSpec
 from hal.ops.norm.spec import Norm, NormSpec
+from hal.ops.pooling.spec import Pooling, PoolingSpec, PoolingState
 from hal.ops.qkv.rope import LinearScaling, Llama3Scaling, RopeSpec, YarnScaling
 from hal.ops.qkv.spec import QKV, QKNormSpec, QKVSpec
 from hal.ops.quantize import quantize
@@ -59,6 +61,8 @@ __all__ = [
     "GraphRunner",
     "HalError",
     "HostLengths",
+    "HyperConnection",
+    "HyperConnectionSpec",
     "Indexer",
     "IndexerCache",
     "IndexerSpec",
@@ -75,6 +79,9 @@ __all__ = [
     "Norm",
     "NormSpec",
     "Op",
+    "Pooling",
+    "PoolingSpec",
+    "PoolingState",
     "QKNormSpec",
     "QKVSpec",
     "QuantSpec",

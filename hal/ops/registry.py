@@ -19,6 +19,9 @@ from hal.ops.deltanet.spec import DeltaNet
 from hal.ops.experts.portable import PortableExperts
 from hal.ops.experts.sample import ExpertsSample
 from hal.ops.experts.spec import Experts
+from hal.ops.hyper_connection.portable import PortableHyperConnection
+from hal.ops.hyper_connection.sample import HyperConnectionSample
+from hal.ops.hyper_connection.spec import HyperConnection
 from hal.ops.indexer.portable import PortableIndexer
 from hal.ops.indexer.sample import IndexerSample
 from hal.ops.indexer.spec import Indexer
@@ -34,6 +37,9 @@ from hal.ops.moe.spec import MoE
 from hal.ops.norm.portable import PortableNorm
 from hal.ops.norm.sample import NormSample
 from hal.ops.norm.spec import Norm
+from hal.ops.pooling.portable import PortablePooling
+from hal.ops.pooling.sample import PoolingSample
+from hal.ops.pooling.spec import Pooling
 from hal.ops.qkv.portable import ComposedQKV, PortableQKV
 from hal.ops.qkv.sample import QKVSample
 from hal.ops.qkv.spec import QKV
@@ -59,6 +65,8 @@ _BUILT_IN = (
     OpDefinition(DeltaNet, (portable_offer(PortableDeltaNet),), DeltaNetSample),
     OpDefinition(Mamba2, (portable_offer(PortableMamba2),), Mamba2Sample),
     OpDefinition(Indexer, (portable_offer(PortableIndexer),), IndexerSample),
+    OpDefinition(Pooling, (portable_offer(PortablePooling),), PoolingSample),
+    OpDefinition(HyperConnection, (portable_offer(PortableHyperConnection),), HyperConnectionSample),
 )
 
 

@@ -6,7 +6,20 @@ from typing import Any
 import torch
 
 from hal.vendor import Kernel, Offer, Plugin, Target, all_options, one_of
-from hal_backends.cpu.reference import attention, deltanet, experts, indexer, linear, mamba2, moe, norm, qkv, router
+from hal_backends.cpu.reference import (
+    attention,
+    deltanet,
+    experts,
+    hyper_connection,
+    indexer,
+    linear,
+    mamba2,
+    moe,
+    norm,
+    pooling,
+    qkv,
+    router,
+)
 
 __all__ = ["ReferencePlugin"]
 
@@ -21,6 +34,8 @@ KERNELS: list[type[Kernel[Any]]] = [
     deltanet.DeltaNet,
     mamba2.Mamba2,
     indexer.Indexer,
+    pooling.Pooling,
+    hyper_connection.HyperConnection,
 ]
 
 
