@@ -64,6 +64,12 @@ class Config(Fields):
     residual_multiplier: Factor = 1.0
     logits_scaling: Factor = 1.0
 
+    hc_mult: Annotated[int, Field(ge=1, le=256)] = 1
+    hc_sinkhorn_iters: Annotated[int, Field(ge=1, le=1024)] = 20
+    hc_eps: Annotated[float, Field(ge=0)] = 1e-6
+    hc_magnitude: Factor = 2.0
+    hc_lowrank: Size = 1
+
     num_attention_heads: Size
     num_key_value_heads: Size | None
     head_dim: Size | None

@@ -29,6 +29,8 @@ class Names:
         default_factory=lambda: {"input_norm": "input_layernorm", "post_norm": "post_attention_layernorm"}
     )
     """By role. A layer has these norms and no others."""
+    streams: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """By role, each hyper-connection, with `{}` for fn, base or scale. With no final one, a mean ends the model."""
     query: tuple[str, ...] = ("self_attn.q_proj",)
     sinks: tuple[str, ...] = ("self_attn.sinks",)
     delta_input: tuple[str, ...] = ("linear_attn.in_proj_qkv", "linear_attn.in_proj_z")
@@ -65,6 +67,8 @@ class Family:
     layer_type: Callable[[Config, int], str] = all_full
     """A layer's type, where the config lists none."""
     norm_offset: float = 0.0
+    streams: Literal["mixed", "unmixed", "gated"] | None = None
+    """A residual of `hc_mult` streams: hyper-connections with or without their mixing matrix, or Qwen's gated form."""
 
     qk_norm: Literal["per_head", "across_heads"] | None = None
     output_gate: Literal["in_query", "apart"] | None = None

@@ -27,6 +27,7 @@ from hal.models._layer_plan import LayerPlan, Quants
 from hal.models._rope import rope_gaps, rope_spec
 from hal.models._shard import Shard
 from hal.models._stored_quant.matrix import joined_format
+from hal.models._stream_layers import stream_specs
 
 Specs = dict[str, Spec[Any]]
 
@@ -70,8 +71,14 @@ class LayerBuilder:
         def norm(role: str) -> Specs:
             return {role: norms[role]} if role in norms else {}
 
-        mixing = norm("input_norm") | self._mixer(plan) | norm("mixer_output_norm")
+        mixing = stream_specs(self, "mixer_streams") | norm("input_norm") | self._mixer(plan)
+        mixing |= norm("mixer_output_norm") | stream_specs(self, "feed_forward_streams")
         return mixing | norm("post_norm") | self._feed_forward(plan) | norm("feed_forward_output_norm")
+
+    def final(self) -> Specs:
+        """What comes between the last layer and the head. Gated streams have their own norm."""
+        norm: Specs = {} if self.config.family.streams == "gated" else {"final_norm": self.norm()}
+        return stream_specs(self, "final_streams") | norm
 
     def norm(self) -> NormSpec:
         config = self.config

@@ -37,7 +37,7 @@ class ModelSpecs:
     layers: tuple[Mapping[str, Any], ...] = field(repr=False)
     """Each layer's specs by role, in the order they run. docs/models.md lists the roles."""
     final: Mapping[str, Any] = field(repr=False)
-    """The specs after the last layer: "final_norm" and "head"."""
+    """The specs after the last layer: any "final_streams", "final_norm" and "head"."""
     not_covered: tuple[str, ...]
     """The parts of the text model that no op computes."""
     notes: tuple[str, ...]
@@ -139,7 +139,7 @@ def derive(config: Config, options: Options) -> ModelSpecs:
         embedding_scale=config.hidden_size**0.5 if config.mup_enabled else config.embedding_multiplier,
         logit_scale=1 / config.logits_scaling,
         layers=tuple(dict(made[plan]) for plan in plans),
-        final={"final_norm": builder.norm(), "head": head},
+        final=builder.final() | {"head": head},
         not_covered=tuple(dict.fromkeys(builder.gaps)),
         notes=(*_notes(config, options), *choice.notes(options.cache_dtype)),
     )

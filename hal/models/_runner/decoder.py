@@ -17,6 +17,7 @@ from hal.models._runner.deltanet import DeltaNet
 from hal.models._runner.feed_forward import DenseBlock, SparseBlock
 from hal.models._runner.loader import Loader, Specs
 from hal.models._runner.ranks import Ranks
+from hal.models._runner.residual import Connection, Residual, add_and_norm, load_streams
 from hal.models._specs import ModelSpecs
 
 # By the role that marks it in a layer's specs. Each takes this rank's specs, and the whole model's for the shapes.
@@ -34,33 +35,27 @@ class Layer:
             (role,) = kinds.keys() & specs.keys()
             return kinds[role](load, name, specs, whole)
 
+        self.mixer_streams = load_streams(load, f"{name}.", specs, "mixer_streams")
         self.input_norm = norm("input_norm")
         self.mixer = block(_MIXERS)
         self.mixer_output_norm = norm("mixer_output_norm")
+        self.feed_forward_streams = load_streams(load, f"{name}.", specs, "feed_forward_streams")
         self.post_norm = norm("post_norm")
         self.feed_forward = block(_FEED_FORWARDS)
         self.feed_forward_output_norm = norm("feed_forward_output_norm")
         self.ranks = load.ranks
 
-    def __call__(self, x: Tensor, residual: Tensor | None, cache: Any, batch: hal.Batch) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Tensor, residual: Residual, cache: Any, batch: hal.Batch) -> tuple[Tensor, Residual]:
         """Each branch's output is added to the residual by the norm that follows it."""
-        x, residual = _add_and_norm(self.input_norm, x, residual)
+        x, residual = add_and_norm(self.input_norm, x, residual, self.mixer_streams)
         x = self.ranks.sum(self.mixer(x, cache, batch))
         if self.mixer_output_norm is not None:
             x = self.mixer_output_norm(x)
-        x, residual = _add_and_norm(self.post_norm, x, residual)
+        x, residual = add_and_norm(self.post_norm, x, residual, self.feed_forward_streams)
         x = self.feed_forward(x)
         if self.feed_forward_output_norm is not None:
             x = self.feed_forward_output_norm(x)
         return x, residual
-
-
-def _add_and_norm(norm: hal.Norm | None, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The next branch's input, and the new residual."""
-    if norm is not None:
-        return (norm(x), x) if residual is None else norm(x, residual=residual)
-    total = x if residual is None else x + residual
-    return total, total
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -72,8 +67,9 @@ class Decoder:
     specs: ModelSpecs
     embeddings: Tensor
     layers: list[Layer]
-    norm: hal.Norm
+    norm: hal.Norm | None
     head: hal.Linear
+    streams: Connection | None = None
 
     @property
     def max_tokens(self) -> int:
@@ -106,7 +102,7 @@ class Decoder:
         x, residual = self.embed(inputs), None
         for layer, own_cache in zip(self.layers, cache, strict=True):
             x, residual = layer(x, residual, own_cache, batch)
-        return _add_and_norm(self.norm, x, residual)[0]
+        return add_and_norm(self.norm, x, residual, self.streams)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[T, hidden] to float32 [T, vocabulary]."""

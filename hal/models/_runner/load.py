@@ -19,6 +19,7 @@ from hal.models._runner.checkpoint import Checkpoint
 from hal.models._runner.decoder import Decoder, Layer
 from hal.models._runner.loader import Loader
 from hal.models._runner.ranks import Ranks
+from hal.models._runner.residual import load_streams
 from hal.models._runner.weight_files import find_weights
 from hal.models._specs import ModelSpecs, Options, derive, parse_options
 from hal.models._stored_quant import storage_of
@@ -77,8 +78,9 @@ def load(
         specs=replace(specs, tied_embeddings=tied),
         embeddings=table,
         layers=[],
-        norm=loader.norm("norm", specs.final["final_norm"]),
+        norm=loader.norm("norm", specs.final["final_norm"]) if "final_norm" in specs.final else None,
         head=head,
+        streams=load_streams(loader, "", specs.final, "final_streams"),
     )
     _finish(checkpoint, "embed_tokens.", "norm.", "lm_head.")
     _add_layers(decoder, loader, derive(config, Options(dtype=specs.dtype)), sample, progress)
