@@ -30,6 +30,7 @@ TOLERANCES = {
     "angle": Tolerance(2**-22, "RoPE, in radians per position: the angle and its frequency are float32."),
     "routing weight": Tolerance(2e-4, "Relative: scores are float32, from fast exponentials. 16 bits do not pass."),
     "routing floor": Tolerance(1e-7, "Absolute, on routing weights: tiny scores may flush to zero."),
+    "index score": Tolerance(4.0, "Units per size of its terms: each dot, weight and product rounds, and the sum."),
     "near-tie": Tolerance(2**-15, "Relative: scores this close may swap, as kernels pack ids into their low bits."),
 }
 

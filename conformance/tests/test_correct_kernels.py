@@ -54,6 +54,13 @@ def test_other_roundings_and_orders_pass_in_8_bit_caches(run_specimen, style):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("effort", ["light", pytest.param("thorough", marks=pytest.mark.extended)])
+def test_other_roundings_and_ties_pass_in_the_indexer(run_specimen, style, effort):
+    assert run_specimen("indexer/sample", {"style": style, "indexer": True}, effort=effort)
+
+
+@pytest.mark.slow
 def test_four_ranks_agree_with_one_process():
     report = hal_conformance.run("cpu", cases="parallel", world_size=4, effort="standard")
     assert report

@@ -38,7 +38,6 @@ def test_worked_examples(tier):
     assert choose(tier, keys, top_k=2, group_size=2) == [0, 2]
     assert choose(tier, keys, top_k=2, group_size=2, local_groups=1, expands=True) == [4, 5, 6, -1]
     assert choose(tier, [-3.0, -1.0, -2.0], top_k=1, per_head=True) == [1]
-    assert choose(tier, [float("nan"), 1.0, float("nan"), 2.0], top_k=2) == [1, 3]
     assert choose(tier, [float("nan"), 1.0, float("nan")], top_k=3) == [0, 1, 2]
     pooled = [9.0, 9.0, 1.0, 1.0, 4.0, 4.0, 99.0]  # the last group is unfinished, so it is no candidate
     assert choose(tier, pooled, top_k=2, pool_ratio=2) == [0, 2]

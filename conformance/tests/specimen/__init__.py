@@ -8,7 +8,7 @@ Each fault is the line or two under `bug("NAME")`. faults.py lists them.
 import torch
 
 from hal.vendor import Limit, Plugin, Target, all_options, one_of
-from specimen import attention, dense, moe, planted
+from specimen import attention, dense, indexer, moe, planted
 
 FORMAT_TRAITS = ("quant", "group_size", "zero_point", "activations")
 
@@ -47,4 +47,7 @@ class SpecimenPlugin(Plugin):
                 limits["size"] = Limit(minimum=9, maximum=15, multiple_of=8)
             claims["batch_invariant"] = kernel in (attention.Attention, dense.Norm)
             offers.append(kernel.declare("sample", limits, **claims))
+        if planted.settings.get("indexer") or str(planted.settings.get("fault")).startswith("index-"):
+            limits = all_options(indexer.Indexer.spec_type, revision=2)
+            offers.append(indexer.Indexer.declare("sample", limits, graph="any", proven=True))
         return [*offers, dense.SpareNorm.declare("spare", {"dtype": one_of("float32")}, proven=True)]

@@ -232,7 +232,34 @@ cache-scale-shared-by-heads       attention/sample/cache-codes/int8*  cache.k
 cache-scales-assumed-head-major   attention/sample/cache-codes/int8*  out[
 """)
 
-FAULTS = REPORTED + OTHERS + IN_FORMATS + IN_CACHES
+# With one of these, it has an indexer. The first two are of kinds that other projects have reported.
+IN_INDEXER = _table("""
+index-tie-buffer-overflows        indexer/sample/very-long-context   no near-tie
+index-relu-missing                indexer/sample/values              no near-tie
+index-weights-inside-relu         indexer/sample/values              no near-tie
+index-relu-on-plain-dots          indexer/sample/tied-scores         no near-tie
+index-keys-in-fp8                 indexer/sample/near-ties           no near-tie
+index-scores-in-16-bits           indexer/sample/fine-scores         no near-tie
+index-at-most-64-heads            indexer/sample/one-large-size/1,*  no near-tie
+index-negative-scores-reversed    indexer/sample/tied-scores         negative scores
+index-masked-with-zero            indexer/sample/tied-scores         only candidates that it sees
+index-ties-at-the-threshold-dropped  indexer/sample/tied-scores      before any -1
+index-nan-leaves-holes            indexer/sample/nan-queries         before any -1
+index-in-16-bits                  indexer/sample/very-long-context   needles
+index-filler-is-zero              indexer/sample/newest-keys         then -1
+index-own-key-unseen              indexer/sample/newest-keys         rising scores
+index-drafts-see-each-other       indexer/sample/batch-kinds         equal drafts
+index-unfinished-row-seen         indexer/sample/newest-keys         only candidates that it sees
+index-unfinished-group-dropped    indexer/sample/values              visible tokens in order
+index-maximum-over-whole-block    indexer/sample/values              no near-tie
+index-local-block-from-length     indexer/sample/values              among them
+index-padding-rows-unwritten      indexer/sample/padding             a padding row holds 0
+index-slot-minus-one-wraps        indexer/sample/unstored-rows       changed where the batch writes nothing
+index-pooled-slot-divided         indexer/sample/unstored-rows       cache.k
+index-graph-width-frozen          indexer/sample/graph-replay        replay
+""")
+
+FAULTS = REPORTED + OTHERS + IN_FORMATS + IN_CACHES + IN_INDEXER
 # These need size, or ranks.
 FULL = {"row-offset-overflows", "input-offset-overflows", "cache-offset-overflows"}
 PARALLEL = {"shared-expert-reduced-twice", "own-all-reduce-not-declared"}

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hal.core.batch import Batch
 from hal.ops.indexer.cache import IndexerCache, rows_per_block
 from hal.ops.indexer.spec import IndexerSpec
 from hal.ops.portable_math import tokens_seen
@@ -45,16 +46,15 @@ class IndexerSample(BatchSample[IndexerSpec]):
         shape = (blocks, rows_per_block(self.block_size, spec.pool_ratio), spec.head_dim)
         pool = torch.full(shape, math.nan, dtype=self.dtype, device=self.random.device)
         for sequence, (queries, keys) in enumerate(zip(sequences.query_lens, sequences.kv_lens, strict=True)):
-            places = self._places(sequences, sequence, 0, keys - queries)
+            places = self.places(sequences, sequence, 0, keys - queries)
             pool[places] = self.rows(len(places[0]), spec.head_dim)
         self._latest = sequences, pool  # for `trial`, which has to score what was chosen
         return {"k": pool}
 
     def written(self, name: str, sequences: Sequences) -> tuple[Tensor, ...]:
-        lengths = enumerate(zip(sequences.query_lens, sequences.kv_lens, strict=True))
-        places = [self._places(sequences, sequence, keys - queries, keys) for sequence, (queries, keys) in lengths]
-        nothing = torch.zeros(0, dtype=torch.int64)
-        return tuple(torch.cat([nothing, *(place[axis] for place in places)]) for axis in (0, 1))
+        slots = self._key_slots(sequences.create())
+        slots = slots[slots >= 0]
+        return slots // self.block_size, slots % self.block_size // self.spec.pool_ratio
 
     def new_pool(self, op: Any, entries: int) -> IndexerCache:
         return op.new_cache(entries)
@@ -65,8 +65,7 @@ class IndexerSample(BatchSample[IndexerSpec]):
     def bind(self, op: Any, inputs: Tensors, *state: Any) -> partial[Any]:
         cache, batch = state
         if "k" in inputs:
-            ends_group = tokens_seen(batch)[1] % self.spec.pool_ratio == 0
-            cache.write(inputs["k"], torch.where(ends_group, batch.slots, -1))
+            cache.write(inputs["k"], self._key_slots(batch))
         return partial(op, inputs["q"], inputs.get("weights"), cache, batch)
 
     def result_names(self, inputs: Tensors) -> tuple[str, ...]:
@@ -79,21 +78,22 @@ class IndexerSample(BatchSample[IndexerSpec]):
             rows, seen = slice(start, start + queries), torch.arange(keys - queries + 1, keys + 1)
             start += queries
             if queries and "k" in inputs:
-                earlier = pool[self._places(sequences, sequence, 0, keys - queries)]
+                earlier = pool[self.places(sequences, sequence, 0, keys - queries)]
                 yield rows, seen, torch.cat([earlier, inputs["k"][rows][seen % ratio == 0]])
             elif queries:
-                yield rows, seen, pool[self._places(sequences, sequence, 0, keys)]
+                yield rows, seen, pool[self.places(sequences, sequence, 0, keys)]
 
     def scores(self, q: Tensor, weights: Tensor | None, keys: Tensor, seen: Tensor) -> Tensor:
         """Of one sequence's candidates, as float64 [queries, 1 or heads, candidates]; -inf for those not seen."""
-        spec = self.spec
-        scores = q.double() @ keys.double().T
-        if not spec.per_head:
-            scores.relu_()
-            scores = scores.sum(1, keepdim=True) if weights is None else weights.double()[:, None] @ scores
-        scores.masked_fill_(torch.arange(len(keys)) >= (seen // spec.pool_ratio)[:, None, None], -math.inf)
-        groups = len(keys) // spec.group_size + 1
-        padding = scores.new_full((*scores.shape[:2], groups * spec.group_size - len(keys)), -math.inf)
+        dots = q.double() @ keys.double().T
+        return self.by_candidate(dots if self.spec.per_head else sum_heads(dots.relu_(), weights), seen)
+
+    def by_candidate(self, scores: Tensor, seen: Tensor) -> Tensor:
+        """From the keys' scores to the candidates'. They end with at least one that no query sees."""
+        spec, keys = self.spec, scores.shape[-1]
+        scores = scores.masked_fill(torch.arange(keys) >= (seen // spec.pool_ratio)[:, None, None], -math.inf)
+        groups = -(-keys // spec.group_size) + 1
+        padding = scores.new_full((*scores.shape[:2], groups * spec.group_size - keys), -math.inf)
         return torch.cat([scores, padding], -1).unflatten(-1, (groups, -1)).amax(-1)
 
     def trial_spec(self, is_claimed: Callable[[IndexerSpec], bool]) -> IndexerSpec:
@@ -141,10 +141,20 @@ class IndexerSample(BatchSample[IndexerSpec]):
         """In order, so that a near-tie moves each index no further than to its neighbour."""
         return result.sort().values.flatten(1).float()
 
-    def _places(self, sequences: Sequences, sequence: int, start: int, stop: int) -> tuple[Tensor, Tensor]:
+    def _key_slots(self, batch: Batch) -> Tensor:
+        if self.spec.pool_ratio == 1 or not batch.num_sequences:
+            return batch.slots
+        return torch.where(tokens_seen(batch)[1] % self.spec.pool_ratio == 0, batch.slots, -1)
+
+    def places(self, sequences: Sequences, sequence: int, start: int, stop: int) -> tuple[Tensor, Tensor]:
         """The blocks and rows of the keys whose last token is from `start` up to `stop`."""
         assert sequences.tables is not None
         ratio = self.spec.pool_ratio
         tokens = torch.arange(start // ratio, stop // ratio) * ratio + ratio - 1
         table = torch.tensor(sequences.tables[sequence], dtype=torch.int64)
         return table[tokens // self.block_size], tokens % self.block_size // ratio
+
+
+def sum_heads(terms: Tensor, weights: Tensor | None) -> Tensor:
+    """[queries, heads, keys] to [queries, 1, keys]."""
+    return terms.sum(1, keepdim=True) if weights is None else weights.double()[:, None] @ terms

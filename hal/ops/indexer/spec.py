@@ -28,7 +28,7 @@ class IndexerSpec(Spec["Indexer"]):
     """The `top_k` candidates of highest score that each query sees, in any order, and then -1 if there are fewer.
 
     A key's score is the sum over heads of weight * relu(q . k). With `per_head` it is q . k, and each head chooses.
-    Ties fall either way, and NaN ranks lowest. For the query at index t of its sequence, candidate j is:
+    Ties fall either way, and so does NaN. For the query at index t of its sequence, candidate j is:
 
     - token j, for j <= t;
     - with `pool_ratio` r, the one key of tokens j * r to j * r + r - 1, for j < (t + 1) // r;
