@@ -92,6 +92,18 @@ class Config(Fields):
     rope_by_type: dict[str, RopeParameters] = {}
     layer_rope_theta: Annotated[list[Annotated[float, Field(ge=0)] | None], Field(max_length=_MAX_LAYERS)] | None = None
 
+    index_n_heads: Size = 1
+    index_head_dim: Size = 1
+    index_topk: Size = 1
+    """In tokens, or in what attention reads if that is pooled rows, or in blocks."""
+    index_pool_ratio: Size = 1
+    index_block_size: Size = 1
+    index_local_blocks: Number = 0
+    indexer_types: list[str] | None = None
+    index_topk_pattern: str | list[str] | None = None
+    index_topk_freq: int = 1
+    index_skip_topk_offset: int = 2
+
     full_attention_interval: Size | str = 1
     linear_conv_kernel_dim: Size = 1
     linear_key_head_dim: Size = 1

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from hal.models._config import Config
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+INDEXED = "indexed_attention"
 Network = tuple[str, ...]
 """The modules of a gated MLP: gate, up and down, or the joined gate and up, and down. `{}` is an expert's number."""
 
@@ -43,6 +44,35 @@ class Names:
     dense: tuple[Network, ...] = (network("mlp"),)
     stacks: Literal["plain", "transposed", "either", "interleaved"] = "plain"
     """Stacked experts are [E, out, in], or transposed. Interleaved ones are transposed, and alternate gate and up."""
+
+
+@dataclass(frozen=True)
+class IndexerStyle:
+    """How a family makes its indexer's queries and keys. The defaults are DeepSeek-V3.2's.
+
+    Modules are listed as in `Names`, and an empty tuple means that the family has none.
+    """
+
+    layer_types: tuple[str, ...] = (INDEXED,)
+    """The types of layer that attend to chosen keys."""
+    query: tuple[str, ...] = ("self_attn.indexer.wq_b",)
+    key: tuple[str, ...] = ("self_attn.indexer.wk",)
+    """If it is the query's module too, it holds the queries' rows and then the key's."""
+    weights: tuple[str, ...] = ("self_attn.indexer.weights_proj",)
+    query_norm: tuple[str, ...] = ()
+    key_norm: tuple[str, ...] = ("self_attn.indexer.k_norm",)
+    key_norm_kind: Literal["layer", "rms"] = "layer"
+    eps: float | None = 1e-6
+    """None is the config's."""
+    pairing: Literal["half", "adjacent"] | None = "half"
+    """The angles are those of the layer's attention. None rotates nothing."""
+    rotates_last: bool = False
+    pooling: Literal["mean", "gated", "overlapping"] | None = None
+    """Keys are normed after a mean, and before gated pooling. Overlapping pooling norms and rotates them itself."""
+    gate: tuple[str, ...] = ()
+    gate_bias: tuple[str, ...] = ()
+    per_head: bool = False
+    """Each KV head has an index head, which chooses for it."""
 
 
 def all_full(config: Config, layer: int) -> str:
@@ -80,6 +110,8 @@ class Family:
     rope_pairing: Literal["half", "adjacent"] = "half"
     mrope_section: tuple[int, int, int] | None = None
     mrope_interleaved: bool = True
+
+    indexer: IndexerStyle | None = None
 
     selection_bias: bool = False
     float32_router: bool = False

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from hal import InvalidInput, QuantSpec
+from hal.core.files import brief
 from hal.models._config import Config, RopeParameters
 from hal.models._family import FULL, LINEAR, Family
 from hal.models._rope import layer_rope
 
 QuantOf = Callable[[list[str]], QuantSpec | None]
 """From the modules that an op holds, as "layers.0.self_attn.o_proj", to its format."""
+Indexing = Literal["own", "shared"] | None
+"""Whether a layer attends to the keys that its own indexer chooses, to those of the latest one before it, or to all."""
+_INDEXINGS: dict[str, Indexing] = {"full": "own", "F": "own", "shared": "shared", "S": "shared"}
 # Granite 4's configs have two names for each type of layer.
 _MAMBA_NAMES = {"attention": FULL, LINEAR: "mamba"}
 
@@ -23,6 +27,8 @@ class Quants(NamedTuple):
     attention_output: QuantSpec | None = None
     delta_input: QuantSpec | None = None
     delta_output: QuantSpec | None = None
+    index_query: QuantSpec | None = None
+    index_key: QuantSpec | None = None
     experts: QuantSpec | None = None
     shared: QuantSpec | None = None
     dense: QuantSpec | None = None
@@ -33,16 +39,19 @@ class LayerPlan(NamedTuple):
     feed_forward: str
     rope: RopeParameters | None
     quants: Quants
+    indexer: Indexing = None
 
 
 def plan_layers(config: Config, quant_of: QuantOf) -> list[LayerPlan]:
     modules = _modules(config.family)
-    plans = []
+    plans: list[LayerPlan] = []
     for layer, (mixer, feed_forward) in enumerate(zip(_mixers(config), _feed_forwards(config), strict=True)):
         ops = ["delta_input", "delta_output"] if mixer == LINEAR else ["qkv", "attention_output"]
         ops += ["dense"] if feed_forward == "dense" else ["experts", "shared"]
+        indexer = _indexing(config, layer, mixer, plans)
+        ops += ["index_query", "index_key"] if indexer == "own" else []
         quants = {op: quant_of([f"layers.{layer}.{name}" for name in modules[op]]) for op in ops}
-        plans.append(LayerPlan(mixer, feed_forward, layer_rope(config, layer, mixer), Quants(**quants)))
+        plans.append(LayerPlan(mixer, feed_forward, layer_rope(config, layer, mixer), Quants(**quants), indexer))
     return plans
 
 
@@ -55,6 +64,8 @@ def _modules(family: Family) -> dict[str, tuple[str, ...]]:
         "attention_output": ("self_attn.o_proj",),
         "delta_input": names.delta_input,
         "delta_output": ("linear_attn.out_proj",),
+        "index_query": family.indexer.query[:1] if family.indexer else (),
+        "index_key": family.indexer.key[:1] if family.indexer else (),
         "experts": tuple(name.format(0) for name in names.experts[0]),
         "shared": names.shared[0],
         "dense": names.dense[0],
@@ -66,6 +77,23 @@ def _mixers(config: Config) -> list[str]:
     if not listed:
         return [family.layer_type(config, layer) for layer in range(config.num_hidden_layers)]
     return [_MAMBA_NAMES.get(kind, kind) for kind in listed] if "mamba" in family.mixers else listed
+
+
+def _indexing(config: Config, layer: int, mixer: str, earlier: list[LayerPlan]) -> Indexing:
+    if not (config.family.indexer and mixer in config.family.indexer.layer_types):
+        return None
+    name = "index_topk_pattern" if config.indexer_types is None else "indexer_types"
+    if listed := _listed(config, name):
+        kind = listed[layer]
+    else:
+        kind = (
+            "shared" if max(layer - config.index_skip_topk_offset + 1, 0) % max(config.index_topk_freq, 1) else "full"
+        )
+    if kind not in _INDEXINGS:
+        raise InvalidInput(f"the config's {name} holds {brief(kind)}; expected 'full' or 'shared'")
+    if _INDEXINGS[kind] == "shared" and not any(plan.indexer for plan in earlier):
+        raise InvalidInput(f"the config has layer {layer} share indices, but no layer before it has an indexer")
+    return _INDEXINGS[kind]
 
 
 def _feed_forwards(config: Config) -> list[str]:

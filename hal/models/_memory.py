@@ -28,4 +28,4 @@ def weight_bytes(specs: ModelSpecs) -> int:
 
 def cache_bytes_per_token(specs: ModelSpecs) -> int:
     """Keys and values of all layers on one rank."""
-    return sum(layer["attention"].cache_bytes_per_token for layer in specs.layers if "attention" in layer)
+    return sum(getattr(spec, "cache_bytes_per_token", 0) for layer in specs.layers for spec in layer.values())

@@ -58,12 +58,14 @@ class Rotation:
 
     def __init__(self, rope: RopeSpec, head_dim: int, device: torch.device, *, last: bool = False) -> None:
         self._rope, self._frequencies = rope, rope.frequencies(head_dim).to(device)
+        self._axes = torch.tensor(rope.axes(head_dim), device=device)
         size = 2 * len(self._frequencies)
         self._widths = [head_dim - size, size, 0] if last else [0, size, head_dim - size]
 
     def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
-        """[T, ..., head_dim] and [T], to the same shape and dtype. A negative position turns back."""
-        angles = positions.view(-1, *[1] * (x.dim() - 1)) * self._frequencies
+        """[T, ..., head_dim] and [T] or [axes, T], to the same shape and dtype. A negative position turns back."""
+        by_pair = positions[:, None] if positions.dim() == 1 else positions[self._axes].T
+        angles = (by_pair * self._frequencies).unflatten(0, (len(x), *[1] * (x.dim() - 2)))
         cos, sin = angles.cos() * self._rope.amplitude, angles.sin() * self._rope.amplitude
         shape, axis = ((2, -1), -2) if self._rope.pairing == "half" else ((-1, 2), -1)
         before, part, after = x.split(self._widths, -1)

@@ -15,6 +15,7 @@ from hal.models._memory import tensor_bytes
 from hal.models._runner.attention import Attention
 from hal.models._runner.deltanet import DeltaNet
 from hal.models._runner.feed_forward import DenseBlock, SparseBlock
+from hal.models._runner.handover import Handover
 from hal.models._runner.loader import Loader, Specs
 from hal.models._runner.ranks import Ranks
 from hal.models._runner.residual import Connection, Residual, add_and_norm, load_streams
@@ -45,10 +46,13 @@ class Layer:
         self.feed_forward_output_norm = norm("feed_forward_output_norm")
         self.ranks = load.ranks
 
-    def __call__(self, x: Tensor, residual: Residual, cache: Any, batch: hal.Batch) -> tuple[Tensor, Residual]:
+    def __call__(
+        self, x: Tensor, residual: Residual, cache: Any, batch: hal.Batch, handover: Handover
+    ) -> tuple[Tensor, Residual]:
         """Each branch's output is added to the residual by the norm that follows it."""
         x, residual = add_and_norm(self.input_norm, x, residual, self.mixer_streams)
-        x = self.ranks.sum(self.mixer(x, cache, batch))
+        is_sparse = getattr(self.mixer, "indexer", None) is not None
+        x = self.ranks.sum(self.mixer(x, cache, batch, handover) if is_sparse else self.mixer(x, cache, batch))
         if self.mixer_output_norm is not None:
             x = self.mixer_output_norm(x)
         x, residual = add_and_norm(self.post_norm, x, residual, self.feed_forward_streams)
@@ -100,8 +104,9 @@ class Decoder:
     def __call__(self, inputs: Tensor, cache: list[Any], batch: hal.Batch) -> Tensor:
         """Token ids [T] or embeddings [T, hidden], to the final hidden states [T, hidden]."""
         x, residual = self.embed(inputs), None
+        handover = Handover(None if inputs.is_floating_point() else inputs)
         for layer, own_cache in zip(self.layers, cache, strict=True):
-            x, residual = layer(x, residual, own_cache, batch)
+            x, residual = layer(x, residual, own_cache, batch, handover)
         return add_and_norm(self.norm, x, residual, self.streams)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from hal.models._hub import ModelName
 from hal.models._parse import load_config
 from hal.models._runner.checkpoint import Checkpoint
 from hal.models._runner.decoder import Decoder, Layer
+from hal.models._runner.handover import Handover
 from hal.models._runner.loader import Loader
 from hal.models._runner.ranks import Ranks
 from hal.models._runner.residual import load_streams
@@ -116,13 +117,15 @@ def _head(load: Loader, specs: ModelSpecs, embeddings: Tensor) -> tuple[hal.Line
 
 def _add_layers(decoder: Decoder, load: Loader, whole: ModelSpecs, sample: list[int], progress: Progress) -> None:
     if sample:
-        batch = decoder.whole_sequence(len(sample))
-        x, residual = decoder.embed(torch.tensor(sample, device=load.backend.device)), None
+        batch, ids = decoder.whole_sequence(len(sample)), torch.tensor(sample, device=load.backend.device)
+        x, residual, handover = decoder.embed(ids), None, Handover(ids)
     for index in progress(range(len(whole.layers))):
         parts = f"layers.{index}", decoder.specs.layers[index], whole.layers[index]
         if sample:  # a layer at a time, so that the float model never has to fit
             in_float = Layer(replace(load, calibrating=True), *parts)
-            x, residual = in_float(x, residual, in_float.mixer.new_cache(batch.block_table.shape[1], 1), batch)
+            x, residual = in_float(
+                x, residual, in_float.mixer.new_cache(batch.block_table.shape[1], 1), batch, handover
+            )
             del in_float
         decoder.layers.append(Layer(load, *parts))
         _finish(load.checkpoint, f"layers.{index}.")
