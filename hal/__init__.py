@@ -25,11 +25,13 @@ from hal.ops.indexer.cache import IndexerCache
 from hal.ops.indexer.spec import Indexer, IndexerSpec
 from hal.ops.linear.spec import Linear, LinearSpec
 from hal.ops.mamba2.spec import Mamba2, Mamba2Spec
+from hal.ops.merge.spec import Merge, MergeSpec
 from hal.ops.moe.spec import MoE, MoESpec, SharedExpertSpec
 from hal.ops.norm.spec import Norm, NormSpec
 from hal.ops.pooling.spec import Pooling, PoolingSpec, PoolingState
-from hal.ops.qkv.rope import LinearScaling, Llama3Scaling, RopeSpec, YarnScaling
+from hal.ops.qkv.rope import LinearScaling, Llama3Scaling, ProportionalScaling, RopeSpec, YarnScaling
 from hal.ops.qkv.spec import QKV, QKNormSpec, QKVSpec
+from hal.ops.qkv.temperature import QueryTemperature
 from hal.ops.quantize import quantize
 from hal.ops.recurrent.state import RecurrentState
 from hal.ops.router.spec import Router, RouterSpec
@@ -74,6 +76,8 @@ __all__ = [
     "Llama3Scaling",
     "Mamba2",
     "Mamba2Spec",
+    "Merge",
+    "MergeSpec",
     "MoE",
     "MoESpec",
     "Norm",
@@ -82,9 +86,11 @@ __all__ = [
     "Pooling",
     "PoolingSpec",
     "PoolingState",
+    "ProportionalScaling",
     "QKNormSpec",
     "QKVSpec",
     "QuantSpec",
+    "QueryTemperature",
     "RecurrentState",
     "RopeSpec",
     "Router",

@@ -98,7 +98,7 @@ class Draw(Random):
             width = max(map(len, sequences.tables or [[]]), default=0) + 1
             sequences.pad_to = hal.Bucket(real + pad, len(queries) + (pad if decode else 2), width, decode)
             for name in inputs.keys() - self.sample.stored:
-                inputs[name][real:] = math.nan
+                inputs[name][real:] = math.nan if inputs[name].is_floating_point() else -1
         shape = f"query_lens={_brief(queries)}, kv_lens={_brief(keys)}" + (f", {pad} padding rows" if pad else "")
         ignored = list(range(real, real + pad))
         return Call(self.build, _label(label, shape), inputs, sequences, pools, ignored, **fields)

@@ -43,7 +43,9 @@ class Sequences(sample_sequences.Sequences):
 
     def shifted(self, entries: int) -> Sequences:
         """The same, this many blocks or state slots further into a pool."""
-        tables = self.tables and [[block + entries for block in table] for table in self.tables]
+        tables = self.tables and [
+            [block + entries if block >= 0 else block for block in table] for table in self.tables
+        ]
         slots = self.state_slots and [slot + entries if slot >= 0 else slot for slot in self.state_slots]
         return replace(self, tables=tables, state_slots=slots)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import accumulate
 from typing import Any
@@ -23,6 +23,12 @@ from hal.core.host_lists import (
     read_tables,
 )
 from hal.core.pools import FixedTensors
+
+FirstKey = Callable[[int], int]  # the first key that an op reads for the query at an index of its sequence
+
+
+def _every_key(index: int) -> int:
+    return 0
 
 
 @dataclass(frozen=True)
@@ -70,12 +76,14 @@ class Batch(FixedTensors):
     max_kv_len: int
     host: HostLengths | None
     _highest: dict[str, int] = field(default_factory=dict)  # of each kind of index, where the host knows it
+    _freed: tuple[tuple[int, int, int], ...] = ()  # (sequence, keys in its freed blocks, index of its first new token)
 
     def __post_init__(self) -> None:
         self.num_tokens = self.slots.shape[0]
         self.num_sequences = self.kv_lens.shape[0]
         self.device = self.slots.device
         self._capacity: dict[str, int] = {}
+        self._first_keys: set[FirstKey] = set()
         self._handle = compiling.register(self)
         self._check_tensors()
 
@@ -111,16 +119,19 @@ class Batch(FixedTensors):
             if query_len > kv_len:
                 raise InvalidInput(f"query_lens[{i}] is {query_len}; expected at most kv_lens[{i}], which is {kv_len}")
         new_tokens = [range(kv - query, kv) for query, kv in zip(queries, keys, strict=True)]
-        highest = {}
+        highest, freed = {}, []
         if block_tables is None:
             size, tables, slots = 0, [[0] for _ in queries], [-1] * sum(queries)
         else:
             size = read_integer("block_size", block_size, minimum=1)
-            tables = read_tables(block_tables, keys, size, num_blocks)
+            tables = read_tables(block_tables, queries, keys, size, num_blocks)
             slots = [t[p // size] * size + p % size for t, new in zip(tables, new_tokens, strict=True) for p in new]
             if (slot := first_repeated(slots)) is not None:
                 raise InvalidInput(f"block_tables send two new tokens to block {slot // size}, offset {slot % size}")
             highest["block"] = max((max(table, default=0) for table in tables), default=0)
+            freed = [
+                (i, t.count(-1) * size, new_tokens[i].start) for i, t in enumerate(tables) if queries[i] and t[0] < 0
+            ]
         states = None
         if state_slots is not None:
             states = read_integers("state_slots", state_slots, count=len(queries), minimum=-INT32_MAX)
@@ -148,6 +159,7 @@ class Batch(FixedTensors):
             max_kv_len=max(keys, default=0),
             host=HostLengths(tuple(queries), tuple(keys)),
             _highest=highest,
+            _freed=tuple(freed),
         )
         return batch if pad_to is None else batch._padded(pad_to)
 
@@ -221,14 +233,32 @@ class Batch(FixedTensors):
             if tensor is not None and not check(name, tensor, shape, (dtype,), self.device).is_contiguous():
                 raise InvalidInput(f"{name} is not contiguous; use Batch.from_tensors, which converts it")
 
-    def _check_below(self, kind: str, capacity: int) -> None:
-        """Refuse an index past `capacity`, and remember the bound for replays, which skip the ops' checks."""
+    def _check_below(self, kind: str, capacity: int, first_key: FirstKey = _every_key) -> None:
+        """Refuse an index past `capacity`, and remember the bound for replays, which skip the ops' checks.
+
+        Blocks may be freed only before `first_key`.
+        """
+        if kind == "block":
+            self._first_keys.add(first_key)
+            if self._freed:
+                self._check_freed(first_key)
+        self._check_highest(kind, capacity)
+        if capacity < self._capacity.get(kind, capacity + 1):
+            self._capacity[kind] = capacity
+
+    def _check_highest(self, kind: str, capacity: int) -> None:
         if self._highest.get(kind, 0) >= capacity:
             raise InvalidInput(
                 f"batch uses {kind} {self._highest[kind]}, which is out of range; expected 0 to {capacity - 1}"
             )
-        if capacity < self._capacity.get(kind, capacity + 1):
-            self._capacity[kind] = capacity
+
+    def _check_freed(self, first_key: FirstKey) -> None:
+        for sequence, freed_keys, first_new in self._freed:
+            if (first := first_key(first_new)) < freed_keys:
+                raise InvalidInput(
+                    f"block_tables[{sequence}][{first // self.block_size}] is -1, and its key {first} is needed; "
+                    "only a spec with frees_blocks=True takes freed blocks, behind its window or chunk"
+                )
 
     def _form(self) -> tuple[Any, ...]:
         """What, beside the bucket, two batches must share to replay one graph."""
@@ -271,7 +301,9 @@ class Batch(FixedTensors):
     def _refresh(self, source: Batch) -> None:
         """Overwrite this padded batch in place, every tail included."""
         for kind, capacity in self._capacity.items():
-            source._check_below(kind, capacity)
+            source._check_highest(kind, capacity)
+        for first_key in self._first_keys if source._freed else ():
+            source._check_freed(first_key)
         sequences, width = source.num_sequences, source._used_width()
         self.query_start[: sequences + 1] = source.query_start
         self.query_start[sequences + 1 :] = source.query_start[-1]
@@ -284,7 +316,7 @@ class Batch(FixedTensors):
         if source.host is not None:
             tail = (0,) * (self.num_sequences - sequences)
             self.host = HostLengths((*source.host.query_lens, *tail), (*source.host.kv_lens, *tail))
-        self._highest = source._highest
+        self._highest, self._freed = source._highest, source._freed
 
     def _padded(self, size: Bucket | int) -> Batch:
         if not isinstance(size, Bucket):

@@ -40,12 +40,20 @@ def read_integers(name: str, values: Any, count: int | None = None, minimum: int
     return [read_integer(f"{name}[{i}]", value, minimum) for i, value in enumerate(listed)]
 
 
-def read_tables(block_tables: Any, kv_lens: list[int], block_size: int, num_blocks: int | None) -> list[list[int]]:
-    """Each table cut to the blocks that its sequence fills; engines pad the rest with anything."""
+def read_tables(
+    block_tables: Any, query_lens: list[int], kv_lens: list[int], block_size: int, num_blocks: int | None
+) -> list[list[int]]:
+    """Each table cut to the blocks that its sequence fills; engines pad the rest with anything.
+
+    A table may start with freed blocks, which are -1 and hold no new token.
+    """
     tables = []
     for i, table in enumerate(_listed("block_tables", block_tables, len(kv_lens))):
         name, needed = f"block_tables[{i}]", -(-kv_lens[i] // block_size)
-        blocks = read_integers(name, _listed(name, table, None)[:needed])
+        blocks = _listed(name, table, None)[:needed]
+        cached = (kv_lens[i] - query_lens[i]) // block_size
+        freed = next((j for j, block in enumerate(blocks[:cached]) if block != -1), min(cached, len(blocks)))
+        blocks = [-1] * freed + read_integers(name, [0] * freed + blocks[freed:])[freed:]
         if len(blocks) < needed:
             raise InvalidInput(f"{name} is too short: it has {len(blocks)} blocks, and {kv_lens[i]} keys need {needed}")
         if num_blocks is not None and blocks and max(blocks) >= num_blocks:

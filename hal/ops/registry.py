@@ -31,6 +31,9 @@ from hal.ops.linear.spec import Linear
 from hal.ops.mamba2.portable import PortableMamba2
 from hal.ops.mamba2.sample import Mamba2Sample
 from hal.ops.mamba2.spec import Mamba2
+from hal.ops.merge.portable import PortableMerge
+from hal.ops.merge.sample import MergeSample
+from hal.ops.merge.spec import Merge
 from hal.ops.moe.portable import ComposedMoE
 from hal.ops.moe.sample import MoESample
 from hal.ops.moe.spec import MoE
@@ -62,6 +65,7 @@ _BUILT_IN = (
         (portable_offer(ComposedQKV), portable_offer(PortableQKV, projected=one_of(True), output_gate=one_of(False))),
         QKVSample,
     ),
+    OpDefinition(Merge, (portable_offer(PortableMerge),), MergeSample),
     OpDefinition(DeltaNet, (portable_offer(PortableDeltaNet),), DeltaNetSample),
     OpDefinition(Mamba2, (portable_offer(PortableMamba2),), Mamba2Sample),
     OpDefinition(Indexer, (portable_offer(PortableIndexer),), IndexerSample),

@@ -7,20 +7,14 @@ from hal.core.batch import Batch
 from hal.core.errors import InvalidInput
 from hal.core.spec import Option
 from hal.core.types import Scalar
-from hal.ops.qkv.rope import RopeSpec
+from hal.ops.qkv.rope import ROPE_FREE, RopeSpec
 
 ROTATION_SIZES = ("rotary_dim", "max_position")
 ROTATION_OPTIONS = {
     "rope": Option(None, (None, "half", "adjacent")),
     "rope_scaling": Option(None, (None, "linear", "yarn", "llama3")),
 }
-# These reach a kernel through `RopeSpec.frequencies` and `amplitude`.
-ROTATION_FREE = (
-    *("rope.sections", "rope.interleaved_sections"),  # refused
-    "rope.theta",
-    *(f"rope.scaling.{name}" for name in ("factor", "original_max_position", "attention_factor", "truncate")),
-    *(f"rope.scaling.{name}" for name in ("beta_fast", "beta_slow", "low_freq_factor", "high_freq_factor")),
-)
+ROTATION_FREE = ("rope.sections", "rope.interleaved_sections", *ROPE_FREE)  # sections are refused
 
 
 def check_rotation(rope: RopeSpec | None, head_dim: int) -> None:

@@ -1,7 +1,7 @@
 """What the ops on a paged KV cache share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -17,6 +17,7 @@ from hal_conformance._scope import Scope
 from hal_conformance._suite import Suite, named
 from hal_conformance._worker.memory import Guarded
 from hal_conformance.ops._cache_codes import clear_ties, code_steps, in_each_cache, in_other_caches
+from hal_conformance.ops._later_options import OWN_VALUE_DIM, with_later_options
 
 CACHED: list[Check] = []
 HEADS = "num_kv_heads heads_per_kv_head head_dim block_size"
@@ -38,13 +39,16 @@ class CacheSuite(Suite):
         ("k_scale", "v_scale"), "block, offset, head"
     )
     apart: ClassVar[tuple[str, ...]] = ("cache_dtype",)
+    later: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """Uses of the options that are kept apart, by name. The first has as many as go together."""
 
     def more_variants(self, scope: Scope, check: str, specs: Sequence[tuple[Any, dict[str, Any]]]) -> Variants:
         yield from super().more_variants(scope, check, specs)
         yield from in_other_caches(scope, check, specs)
+        yield from with_later_options(scope, check, specs, self.later)
 
     def shaping_traits(self, spec: Any) -> set[str]:
-        return super().shaping_traits(spec) | {"cache_dtype"}
+        return super().shaping_traits(spec) | {"cache_dtype", "value_dim"}
 
     def assumes_sensitivity(self, call: Call) -> bool:
         # Jitter would measure only the jumps from one code to the next.
@@ -61,6 +65,8 @@ class CacheSuite(Suite):
 
     def room_for(self, trait: str, value: Any) -> dict[str, Any]:
         match trait:
+            case "value_dim":
+                return {OWN_VALUE_DIM: True}
             case "num_heads":
                 kv_heads = max(1, value // 8)
                 return {"num_kv_heads": kv_heads, "heads_per_kv_head": value // kv_heads}
@@ -76,7 +82,9 @@ class CacheSuite(Suite):
     def lay_out_pool(self, call: Call, device: Any) -> tuple[Tensors, list[Guarded]] | None:
         k, layout = call.pools["k"], call.build.spec.traits()["cache_layout"]
         blocks, size, heads, dim = shape = (call.first_block + len(k), *k.shape[1:])
+        v_shape = (*shape[:3], call.pools["v"].shape[3])
         if layout == "strided":
+            dim = max(dim, v_shape[3])
             # As engines do: K and V share each block, here in different orders and with room to spare.
             v_offset = size * heads * (dim + 8)
             k_strides, v_strides = (2 * v_offset, heads * (dim + 8), dim + 8, 1), (2 * v_offset, dim, size * dim, 1)
@@ -87,7 +95,7 @@ class CacheSuite(Suite):
             both = Guarded("the cache", k.dtype, device, 2 * v_offset)
         else:
             return None
-        pools = {"k": both.view(shape, k_strides), "v": both.view(shape, v_strides, v_offset)}
+        pools = {"k": both.view(shape, k_strides), "v": both.view(v_shape, v_strides, v_offset)}
         if "k_scale" not in call.pools:
             return pools, [both]
         # K's are token-major with gaps, and V's follow them in each block, head by head.
@@ -105,6 +113,8 @@ def pick_attention(pick: Picker, head_dim: int | None = None, **options: Any) ->
         for group in pick.sizes("heads_per_kv_head", 3)
         if pick.space.admits("num_heads", kv_heads * group)
     )
+    # The generic checks wish for a small value_dim, and mean the delta net's.
+    value_pick = pick if OWN_VALUE_DIM in pick.wishes else Picker(pick.space, {}, pick.rng)
     return hal.AttentionSpec(
         num_heads=kv_heads * group,
         num_kv_heads=kv_heads,
@@ -113,6 +123,7 @@ def pick_attention(pick: Picker, head_dim: int | None = None, **options: Any) ->
         dtype=pick.option("dtype"),
         cache_layout=pick.option("cache_layout", pick.space.target.cache_layout),
         cache_dtype=pick.option("cache_dtype"),
+        value_dim=value_pick.option("value_dim"),
         **options,
     )
 

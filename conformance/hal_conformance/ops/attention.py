@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +27,8 @@ from hal_conformance._scope import Scope
 from hal_conformance._suite import table
 from hal_conformance.ops._cache import CACHED, HEADS, SMALL, CacheSuite, pick_attention
 from hal_conformance.ops._cache_codes import clear_ties, in_float_cache
+from hal_conformance.ops._later_options import each_use
+from hal_conformance.ops._log_sum_exp import LogSumExpComparer
 
 _OWN: list[Check] = []
 _NEEDLE_SCORE = 8.0
@@ -33,7 +36,7 @@ _NEEDLE_SCORE = 8.0
 _EXTREME_SCORES = {torch.float32: 110.0, torch.float16: 2000.0, torch.bfloat16: 60000.0}
 
 
-class AttentionSuite(CacheSuite):
+class AttentionSuite(LogSumExpComparer, CacheSuite):
     checks = (CACHED, _OWN)
     awkward = table(
         HEADS,
@@ -41,14 +44,47 @@ class AttentionSuite(CacheSuite):
         *[(1, 17, 16, 64), (4, 4, 256, 16), (2, 1, 7, 1), (8, 2, 72, 48), (1, 33, 24, 256), (1, 2, 264, 16)],
     )
     lopsided = table(HEADS, (8, 16, 64, 16), (40, 1, 16, 16), (1, 128, 16, 16), (1, 2, 576, 16), (1, 2, 16, 1056))
-    numbers = {"window": (None, 200, 1, 7, 32), "softcap": (None, 1.5)}
+    numbers = {
+        "window": (None, 200, 1, 7, 32),
+        "softcap": (None, 1.5),
+        "value_dim": (None, 24, 128),
+        "chunk": (None, 12, 64),
+        "top_k": (None, 6, 64),
+        "index_span": (1, 3, 16),
+    }
+    apart = (*CacheSuite.apart, "value_dim", "chunk", "frees_blocks", "returns_lse", "top_k", "index_span")
+    later = {
+        "local": {"causal": True, "chunk": 44, "frees_blocks": True, "returns_lse": True, "value_dim": 20},
+        "spans": {"top_k": 5, "index_span": 3, "returns_lse": True, "value_dim": 56},
+        "chunk": {"causal": True, "window": None, "chunk": 12},
+        "freed": {"causal": True, "window": 7, "frees_blocks": True},
+        "chosen": {"causal": True, "window": None, "top_k": 37},
+        "blocks": {"causal": True, "window": None, "top_k": 2, "index_span": 32},
+        "narrow-values": {"value_dim": 8},
+        "wide-values": {"value_dim": 136},
+        "lse": {"has_sinks": False, "returns_lse": True},
+        "lse-with-sinks": {"has_sinks": True, "returns_lse": True},
+    }
     constants = {"softmax_scale": (0.09, 0.6)}
     copied = ("k", "v")
 
     def make_spec(self, pick: Picker) -> hal.AttentionSpec:
         options = pick.options("causal", "softcap", "has_sinks")
-        window = pick.option("window") if options["causal"] else None
-        return pick_attention(pick, window=window, scale=pick.free("softmax_scale", None, 0.09, 0.6), **options)
+        options |= pick.options("returns_lse", "top_k")
+        if options["causal"]:
+            options |= pick.options("window", "chunk")
+        if options.get("window") or options.get("chunk"):
+            options |= pick.options("frees_blocks")
+        if options["top_k"]:
+            options |= pick.options("index_span")
+        return pick_attention(pick, scale=pick.free("softmax_scale", None, 0.09, 0.6), **options)
+
+    def room_for(self, trait: str, value: Any) -> dict[str, Any]:
+        local = {"causal": True, "window": 7}
+        return {"frees_blocks": local, "index_span": {"top_k": 6}}.get(trait) or super().room_for(trait, value)
+
+    def shaping_traits(self, spec: Any) -> set[str]:
+        return super().shaping_traits(spec) | {"top_k", "frees_blocks"}
 
     def inputs(self, draw: Draw, tokens: int, source: str) -> Tensors:
         inputs = super().inputs(draw, tokens, source)
@@ -75,7 +111,18 @@ def _keys(call: Call, cached: Tensor, sequence: int) -> Tensor:
     assert batch and batch.tables
     first, count = sum(batch.query_lens[:sequence]), batch.query_lens[sequence]
     old = cached[batch.tables[sequence]].flatten(0, 1)[: batch.kv_lens[sequence] - count]
-    return torch.cat([old, call.inputs["k"][first : first + count]]).float()
+    return torch.cat([old, call.inputs["k"][first : first + count]]).float().nan_to_num(0)  # some may be freed
+
+
+def _choose(draw: Draw, indices: Tensor, aimed: Tensor, length: int) -> None:
+    """Fill one query's indices from all over its sequence, with most of the keys that it is aimed at among them."""
+    spec, count = draw.spec, -(-length // draw.spec.index_span)
+    for head, chosen in enumerate(indices.view(-1, spec.top_k)):
+        wanted = (aimed.view(indices.numel() // spec.top_k, -1)[head] // spec.index_span).tolist()
+        others = draw.rng.sample(range(count), min(count, spec.top_k))
+        kept = list(dict.fromkeys([index for index in wanted if draw.rng.random() < 0.8] + others))[: spec.top_k]
+        draw.rng.shuffle(kept)
+        chosen.copy_(torch.tensor(kept + [-1] * (spec.top_k - len(kept))))
 
 
 def aim(draw: Draw, call: Call) -> Call:
@@ -87,11 +134,16 @@ def aim(draw: Draw, call: Call) -> Call:
     for sequence, (queries, length) in enumerate(zip(batch.query_lens, batch.kv_lens, strict=True)):
         keys = _keys(call, cached, sequence)
         for own in range(length - queries, length):
-            oldest, edge = own + 1 - (spec.window or own + 1), own // spec.block_size * spec.block_size
+            oldest, edge = (
+                spec._first_key(own) if spec.chunk else own + 1 - (spec.window or own + 1),
+                own // spec.block_size * spec.block_size,
+            )
             targets = [own, oldest, own + 1, oldest - 1, edge, edge - 1, length - 1, draw.rng.randrange(length)]
             aimed = torch.tensor(targets).clamp(0, length - 1)[(heads + row * spec.num_heads + row // 2) % len(targets)]
             key = keys[aimed, heads // (spec.num_heads // spec.num_kv_heads)]
             call.inputs["q"][row] = key * _NEEDLE_SCORE / scale / key.square().sum(1, keepdim=True).clamp(min=1)
+            if spec.top_k:
+                _choose(draw, call.inputs["indices"][row], aimed, length)
             row += 1
     return call
 
@@ -99,7 +151,7 @@ def aim(draw: Draw, call: Call) -> Call:
 @check(_OWN, each("causal", "window", **SMALL))
 def mask_edges(draw: Draw) -> Calls:
     """Each query singles out a key just inside or outside its mask, or on a block's edge."""
-    size, window = min(draw.spec.block_size, draw.effort.keys // 2), draw.spec.window or 5
+    size, window = min(draw.spec.block_size, draw.effort.keys // 2), draw.spec.window or draw.spec.chunk or 5
     lengths = [size, size + 1, 2 * size - 1, 1, window, window + 1, window + size + 1, 2 * size]
     lengths = [min(length, draw.effort.keys) for length in lengths]
     yield aim(draw, fitted(draw, [1] * len(lengths), lengths, "aimed queries"))
@@ -145,7 +197,7 @@ def extreme_scores(draw: Draw) -> Calls:
 def value_accumulation(draw: Draw) -> Calls:
     """Thousands of equal weights on large, equal values: a 16-bit sum stalls or overflows."""
     level = 30000 if draw.dtype is torch.float16 else 1e20
-    columns = (level * (1 - draw.uniform(draw.spec.head_dim) / 2)).to(draw.dtype)
+    columns = (level * (1 - draw.uniform(draw.spec.value_size) / 2)).to(draw.dtype)
     for queries in ([1], [3]):
         call = fitted(draw, queries, [draw.effort.keys], "q = 0 and constant values")
         call.inputs["q"].zero_()
@@ -203,3 +255,35 @@ def split_keys(draw: Draw) -> Calls:
     yield draw.batch([1] * len(decoding), decoding)
     yield aim(draw, fitted(draw, [1, 1], lengths[-2:], "aimed queries"))
     yield aim(draw, fitted(draw, [4, 40], [lengths[-2] + 1, lengths[-1]], "aimed queries"))
+
+
+@check(_OWN, each_use)
+def later_options(draw: Draw) -> Calls:
+    """Each later option, on random queries and on queries aimed at the edges of its masks."""
+    yield from draw.calls(9)
+    reach = min(draw.spec.chunk or draw.spec.window or 20, draw.effort.keys // 3)
+    yield aim(draw, fitted(draw, [1] * 5, [reach, reach + 1, 2 * reach, 3 * reach + 35, 1], "aimed queries"))
+    prompt = draw.fit(50) - 4
+    yield aim(draw, fitted(draw, [3, max(prompt, 1), 1], [reach + 2, max(prompt, 1) + 37, 70], "aimed queries"))
+    if draw.spec.top_k:
+        call = draw.call(6, "no index in every other row")
+        call.inputs["indices"][::2] = -1
+        yield call
+
+
+def _wide_heads(scope: Scope) -> Variants:
+    spec = scope.solve({"num_kv_heads": 1, "heads_per_kv_head": 4}, {"head_dim": 512})
+    if spec is not None and not scope.is_light:
+        yield "", spec, {}
+
+
+@check(_OWN, _wide_heads)
+def wide_heads(draw: Draw) -> Calls:
+    """Heads of 512, as in Gemma 4's full layers."""
+    yield from draw.calls(9)
+
+
+@check(_OWN, each(**SMALL))
+def given_out(draw: Draw) -> Calls:
+    """With `out=`, the result is in that tensor."""
+    yield from draw.calls(7, "out=", keywords={"gives_out": True})

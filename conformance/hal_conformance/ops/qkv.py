@@ -28,23 +28,39 @@ from hal_conformance._tolerances import tolerance
 from hal_conformance.ops._cache import CACHED, HEADS, SMALL, CacheSuite, pick_attention
 from hal_conformance.ops._cache_codes import in_float_cache
 from hal_conformance.ops._formats import FORMATTED
+from hal_conformance.ops._later_options import each_use
 from hal_conformance.ops._matmuls import MATMULS, MatmulSuite
 from hal_conformance.ops._quant import pick_columns, pick_quant, room_for_format
 
 _OWN: list[Check] = []
+_LATER = ("value_dim", "norms_values", "keys_as_values", "temperature", "rope_scaling")
 _SIZES = f"{HEADS} hidden_size"
 
 
 class QKVSuite(CacheSuite, MatmulSuite):
     checks = (CACHED, MATMULS, FORMATTED, _OWN)
-    apart = (*CacheSuite.apart, *MatmulSuite.apart)
+    apart = (*CacheSuite.apart, *MatmulSuite.apart, *_LATER)
+    later = {
+        "gemma": {
+            "qk_norm": "per_head",
+            "norms_values": True,
+            "keys_as_values": True,
+            "rope": "half",
+            "rope_scaling": "proportional",
+        },
+        "tempered": {"temperature": True, "value_dim": 20, "output_gate": False},
+        "tempered-unrotated": {"temperature": True, "rope": None, "qk_norm": None},
+        "keys-as-values": {"keys_as_values": True, "output_gate": True},
+        "normed-values": {"qk_norm": "across_heads", "norms_values": True, "value_dim": 56, "output_gate": False},
+        "proportional": {"rope": "adjacent", "rope_scaling": "proportional"},
+    }
     awkward = table(
         _SIZES,
         *[(2, 3, 32, 16, 48), (1, 2, 40, 8, 72), (3, 1, 96, 32, 33), (1, 4, 128, 16, 257), (2, 2, 64, 128, 128)],
         *[(2, 5, 80, 5, 16), (1, 17, 16, 64, 24), (2, 2, 256, 16, 16), (2, 1, 6, 1, 8), (9, 4, 24, 48, 16)],
     )
     lopsided = table(_SIZES, (8, 16, 64, 16, 8), (40, 1, 128, 16, 8), (1, 2, 576, 16, 8), (1, 1, 16, 1056, 7176))
-    numbers = {"qk_norm_offset": (0.0, 1.0)}
+    numbers = {"qk_norm_offset": (0.0, 1.0), "value_dim": (None, 24, 128)}
     constants = {
         "eps": (1e-6, 0.25),
         "theta": (1e4, 500.0),
@@ -68,14 +84,21 @@ class QKVSuite(CacheSuite, MatmulSuite):
             attention=pick_attention(pick, head_dim),
             hidden_size=pick_columns(pick, "hidden_size", 48, quant),
             rope=rope,
-            qk_norm=kind and hal.QKNormSpec(kind=kind, eps=eps, offset=pick.option("qk_norm_offset")),
+            qk_norm=kind
+            and hal.QKNormSpec(
+                kind=kind, eps=eps, offset=pick.option("qk_norm_offset"), **pick.options("norms_values")
+            ),
             has_bias=not projected and pick.option("has_bias"),
             quant=quant,
             projected=projected,
             output_gate=pick.option("output_gate"),
+            keys_as_values=pick.option("keys_as_values"),
+            temperature=_temperature(pick) if pick.option("temperature") else None,
         )
 
     def room_for(self, trait: str, value: Any) -> dict[str, Any]:
+        if trait in _LATER:
+            return {"qk_norm": "per_head", "rope": "half"} | super().room_for(trait, value)
         if trait in self.apart:
             return room_for_format(trait, value)
         if not isinstance(value, int):  # such as sections
@@ -85,7 +108,9 @@ class QKVSuite(CacheSuite, MatmulSuite):
         return super().room_for(trait, value)
 
     def shaping_traits(self, spec: Any) -> set[str]:
-        return (super().shaping_traits(spec) | {"projected", "output_gate", "rope", "mrope"}) - {"rotary_dim"}
+        return (super().shaping_traits(spec) | {"projected", "output_gate", "rope", "mrope", "keys_as_values"}) - {
+            "rotary_dim"
+        }
 
     def allowed(self, call: Call, name: str, expected: Expected) -> Tensor:
         allowed = super().allowed(call, name, expected)
@@ -119,6 +144,7 @@ def _rope(pick: Picker) -> tuple[int, hal.RopeSpec | None]:
         "linear": pick.model(hal.LinearScaling, factor=4.0),
         "yarn": pick.model(hal.YarnScaling, factor=8.0, original_max_position=256, **yarn),
         "llama3": pick.model(hal.Llama3Scaling, factor=8.0, original_max_position=128),
+        "proportional": pick.model(hal.ProportionalScaling, fraction=0.4),
     }
     return head_dim, hal.RopeSpec(
         theta=pick.free("theta", 1e4, 1e6, 500.0),
@@ -129,6 +155,10 @@ def _rope(pick: Picker) -> tuple[int, hal.RopeSpec | None]:
         interleaved_sections=mrope == "interleaved",
         max_position=pick.bound("max_position", 4096),
     )
+
+
+def _temperature(pick: Picker) -> hal.QueryTemperature:
+    return hal.QueryTemperature(0.3, pick.free("period", 7, 32), offset=pick.free("temperature_offset", 0, 1))
 
 
 def _sections(pick: Picker, pairs: int) -> list[tuple[int, ...]]:
@@ -217,4 +247,16 @@ def far_positions(draw: Draw) -> Calls:
     for call in draw.calls(len(wanted), f"positions up to {last}"):
         assert call.sequences
         call.sequences.positions = wanted.repeat(call.tokens)[: call.tokens]
+        yield call
+
+
+@check(_OWN, each_use)
+def later_options(draw: Draw) -> Calls:
+    """Each later option, and positions on both sides of each step in a temperature."""
+    yield from draw.calls(9)
+    if temperature := draw.spec.temperature:
+        call = draw.call(9, "positions around the temperature's steps")
+        assert call.sequences
+        steps = torch.arange(call.tokens)
+        call.sequences.positions = (steps // 3 + 1) * temperature.period + steps % 3 - 2
         yield call

@@ -143,12 +143,17 @@ def store(k: Tensor, v: Tensor, cache: KVCache, slots: Tensor) -> None:
 
 @torch.inference_mode(False)  # or it could be written only in that mode
 def allocate(
-    layout: CacheLayout, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device
+    layout: CacheLayout,
+    shape: tuple[int, int, int, int],
+    dtype: torch.dtype,
+    device: torch.device,
+    value_dim: int | None = None,
 ) -> dict[str, Tensor]:
     """The tensors of a cache's pool, by name. `dtype` is that of K and V in memory."""
+    v_shape = (*shape[:3], value_dim or shape[3])
 
     # Zeros, because some SDKs' kernels multiply unused slots by zero.
-    def zeros(order: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def zeros(order: tuple[int, ...], dtype: torch.dtype, shape: tuple[int, ...] = shape) -> Tensor:
         memory = torch.zeros([shape[axis] for axis in order], dtype=dtype, device=device)
         return memory.permute([order.index(axis) for axis in range(len(order))])
 
@@ -157,7 +162,7 @@ def allocate(
         pools = {"k": both[0], "v": both[1]}
     else:
         k_order, v_order = _MEMORY_ORDERS.get(layout, _MEMORY_ORDERS["token_major"])
-        pools = {"k": zeros(k_order, dtype), "v": zeros(v_order, dtype)}
+        pools = {"k": zeros(k_order, dtype), "v": zeros(v_order, dtype, v_shape)}
     if dtype is torch.int8:
         pools |= {name: zeros(_SCALE_ORDER, torch.float32) for name in SCALES}
     return pools

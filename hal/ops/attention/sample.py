@@ -39,12 +39,14 @@ class CacheSample(BatchSample[SpecT]):
     def block_size(self) -> int:
         return self.attention.block_size or 1
 
-    def cache_shape(self, blocks: int) -> tuple[int, int, int, int]:
-        return blocks, self.block_size, self.attention.num_kv_heads, self.attention.head_dim
+    def cache_shape(self, blocks: int, name: str = "k") -> tuple[int, int, int, int]:
+        attention = self.attention
+        size = attention.head_dim if name == "k" else attention.value_size
+        return blocks, self.block_size, attention.num_kv_heads, size
 
     def new_pool(self, op: Any, entries: int) -> KVCache:
         layout, dtype = self.attention.cache_layout or "token_major", self.attention._stored_dtype
-        return self.wrap(op, allocate(layout, self.cache_shape(entries), dtype, op.device))
+        return self.wrap(op, allocate(layout, self.cache_shape(entries), dtype, op.device, self.attention.value_dim))
 
     def wrap(self, op: Any, tensors: Tensors) -> KVCache:
         static = SCALES if self.attention.cache_dtype == "fp8" else ()
@@ -94,17 +96,43 @@ class AttentionSample(CacheSample[AttentionSpec]):
     def inputs(self, tokens: int, source: str = "") -> Tensors:
         spec = self.spec
         spread = 1.5 / (spec.scale * spec.head_dim**0.5) if spec.scale else 1.5
-        new = {name: self.rows(tokens, spec.num_kv_heads, spec.head_dim) for name in self.stored}
-        return {"q": self.rows(tokens, spec.num_heads, spec.head_dim, spread=spread), **new}
+        new = {name: self.rows(tokens, *self.cache_shape(1, name)[2:]) for name in self.stored}
+        inputs = {"q": self.rows(tokens, spec.num_heads, spec.head_dim, spread=spread), **new}
+        if spec.top_k:
+            inputs["indices"] = self.indices(tokens, 2 * spec.top_k + _TRIAL_WINDOW // spec.index_span)
+        return inputs
+
+    def indices(self, tokens: int, count: int) -> Tensor:
+        """Different indices below `count`, then a few of -1. The masks hide those that a query cannot see."""
+        top_k = self.spec.top_k or 0
+        heads = self.random.in_turn(((self.spec.num_kv_heads,), ()), usual=())
+        chosen = self.random.normal(tokens, *heads, max(count, top_k)).topk(top_k).indices
+        used = top_k - self.random.integers(top_k // 4 + 1, tokens, *heads, 1).to(chosen.device)
+        return torch.where(torch.arange(top_k, device=chosen.device) < used, chosen, -1).int()
 
     def pools(self, sequences: Sequences, at_least: int = 0) -> Tensors:
         """Every unused slot holds NaN."""
-        shape = self.cache_shape(sequences.deal_blocks(self.random.rng, at_least))
-        pools = {name: torch.full(shape, math.nan, dtype=self.dtype, device=self.random.device) for name in self.stored}
+        blocks = sequences.deal_blocks(self.random.rng, at_least)
+        unused = partial(torch.full, fill_value=math.nan, dtype=self.dtype, device=self.random.device)
+        pools = {name: unused(self.cache_shape(blocks, name)) for name in self.stored}
         cached = sequences.cached_slots()
         for pool in pools.values():
-            pool.flatten(0, 1)[cached] = self.rows(len(cached), *shape[2:])
+            pool.flatten(0, 1)[cached] = self.rows(len(cached), *pool.shape[2:])
+        if self.spec.frees_blocks:
+            self._free(sequences, pools)
         return self.encoded(pools)
+
+    def _free(self, sequences: Sequences, pools: Tensors) -> None:
+        """Keys behind a sequence's first query become NaN, and every other sequence gives up the blocks of them."""
+        assert sequences.tables is not None
+        for index, table in enumerate(sequences.tables):
+            hidden = self.spec._first_key(sequences.kv_lens[index] - sequences.query_lens[index])
+            whole, rest = divmod(hidden, self.block_size)
+            for pool in pools.values():
+                pool[table[:whole]] = math.nan
+                pool[table[whole : whole + 1], :rest] = math.nan
+            if index % 2 == 0:
+                table[:whole] = [-1] * whole
 
     def wrap(self, op: Any, tensors: Tensors) -> KVCache:
         return op.wrap_cache(**tensors)
@@ -113,10 +141,23 @@ class AttentionSample(CacheSample[AttentionSpec]):
         cache, batch = state
         if "k" in inputs:
             cache.write(inputs["k"], inputs["v"], batch.slots)
-        return partial(op, inputs["q"], cache, batch)
+        chosen = {"indices": inputs["indices"]} if "indices" in inputs else {}
+        return partial(op, inputs["q"], cache, batch, **chosen)
+
+    def call(self, op: Any, inputs: Tensors, *state: Any, gives_out: bool = False, **keywords: Any) -> Tensors:
+        """With `gives_out`, the result is the tensor that the op was given to fill."""
+        if not gives_out:
+            return super().call(op, inputs, *state, **keywords)
+        q = inputs["q"]
+        out = torch.empty(*q.shape[:2], self.spec.value_size, dtype=q.dtype, device=q.device).fill_(math.nan)
+        return super().call(op, inputs, *state, out=out) | {"out": out}
+
+    def result_names(self, inputs: Tensors) -> tuple[str, ...]:
+        return ("out", "lse") if self.spec.returns_lse else ("out",)
 
     def trial_spec(self, is_claimed: Callable[[AttentionSpec], bool]) -> AttentionSpec:
-        narrow = self.spec.replace(window=self.spec.window and min(self.spec.window, _TRIAL_WINDOW))
+        reach = {name: getattr(self.spec, name) for name in ("window", "chunk")}
+        narrow = self.spec.replace(**{name: keys and min(keys, _TRIAL_WINDOW) for name, keys in reach.items()})
         return narrow if is_claimed(narrow) else self.spec
 
     def trial(self, op: Any, tokens: int, run: Run) -> Tensors:
@@ -138,7 +179,8 @@ class AttentionSample(CacheSample[AttentionSpec]):
         sequences, queries, keys = batch.num_sequences, batch.max_query_len, batch.max_kv_len
         slot_bytes = cache.nbytes // (cache.num_blocks * cache.block_size)
         seen = sequences * queries * (2 * keys - queries + 1) // 2
-        return Cost(sequences * keys * slot_bytes + 2 * q.nbytes, 4 * seen * spec.num_heads * spec.head_dim)
+        width = spec.num_heads * (spec.head_dim + spec.value_size)
+        return Cost(sequences * keys * slot_bytes + len(q) * width * q.element_size(), 2 * seen * width)
 
     def baselines(self, op: Any, weights: Tensors, arguments: tuple[Any, ...]) -> Baselines:
         """For a decode step or whole prompts. SDPA is given its keys contiguous, for nothing."""

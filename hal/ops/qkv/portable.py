@@ -14,13 +14,18 @@ class PortableQKV(QKVKernel):
         spec, head_dim = self.spec, self.spec.attention.head_dim
         if spec.qk_norm:
             self.norm_weights = [self.tensors[name] + spec.qk_norm.offset for name in ("q_norm", "k_norm")]
+            self._ones = torch.ones(spec.attention.value_size, dtype=torch.float32, device=self.device)
         if spec.rope:
             self._frequencies = spec.rope.frequencies(head_dim).to(self.device)
             self._axes = torch.tensor(spec.rope.axes(head_dim), device=self.device)
 
     def __call__(self, x: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         spec = self.spec
-        q, k, v = (part.unflatten(1, (-1, spec.attention.head_dim)) for part in x.split(spec.widths, 1))
+        q, k, v = x.split(spec.widths, 1)
+        q, k = (part.unflatten(1, (-1, spec.attention.head_dim)) for part in (q, k))
+        v = k if spec.keys_as_values else v.unflatten(1, (-1, spec.attention.value_size))
+        if spec.qk_norm and spec.qk_norm.norms_values:
+            v = self.norm(v, self._ones, spec.qk_norm.eps).to(x.dtype)
         if spec.qk_norm:
             q, k = (
                 self.norm(part.reshape(len(x), -1, len(weight)), weight, spec.qk_norm.eps).reshape(part.shape)
@@ -28,6 +33,8 @@ class PortableQKV(QKVKernel):
             )
         if spec.rope:
             q, k = self.rotate(q, k, batch.positions)
+        if spec.temperature:
+            q = q * spec.temperature.factors(batch.positions)[:, None, None]
         self.store(k.to(x.dtype), v, cache, batch.slots)
         return q.to(x.dtype, copy=not (spec.qk_norm or spec.rope)).contiguous()
 

@@ -42,6 +42,23 @@ class Llama3Scaling(Model):
         return self
 
 
+class ProportionalScaling(Model):
+    """Only the first `fraction` of the pairs turn. They keep the frequencies and partners that they have among all."""
+
+    kind: Literal["proportional"] = "proportional"
+    fraction: Annotated[float, Field(gt=0, le=1)]
+    factor: Positive = 1.0
+
+
+Scaling = LinearScaling | YarnScaling | Llama3Scaling | ProportionalScaling
+# The fields of a spec's `rope` that reach a kernel through `RopeSpec.frequencies` and `amplitude`.
+ROPE_FREE = (
+    "rope.theta",
+    *(f"rope.scaling.{name}" for name in ("factor", "original_max_position", "attention_factor", "truncate")),
+    *(f"rope.scaling.{name}" for name in ("beta_fast", "beta_slow", "low_freq_factor", "high_freq_factor", "fraction")),
+)
+
+
 class RopeSpec(Model):
     """Turns pair j of each head's first `rotary_dim` elements by position * frequency[j].
 
@@ -52,7 +69,7 @@ class RopeSpec(Model):
     theta: Annotated[float, Field(gt=1)] = 10000.0
     rotary_dim: Count | None = None
     pairing: Literal["half", "adjacent"] = "half"
-    scaling: Annotated[LinearScaling | YarnScaling | Llama3Scaling, Field(discriminator="kind")] | None = None
+    scaling: Annotated[Scaling, Field(discriminator="kind")] | None = None
     sections: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] | None = None
     interleaved_sections: bool = False
     max_position: Count | None = None
@@ -78,6 +95,8 @@ class RopeSpec(Model):
         plain = self.theta ** (-2 * pairs / size)
         if self.scaling is None:
             return plain.float()
+        if isinstance(self.scaling, ProportionalScaling):
+            plain[int(self.scaling.fraction * size // 2) :] = 0
         stretched = self._stretched_share(pairs, plain, size)
         return (plain * (1 - stretched) + plain / self.scaling.factor * stretched).float()
 

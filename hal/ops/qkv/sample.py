@@ -32,14 +32,15 @@ class QKVSample(CacheSample[QKVSpec]):
 
     def pools(self, sequences: Sequences, at_least: int = 0) -> Tensors:
         """Finite throughout: NaN would hide a stray store, since padding rows hold NaN too."""
-        shape = self.cache_shape(sequences.deal_blocks(self.random.rng, at_least))
-        return self.encoded({name: self.rows(*shape) for name in ("k", "v")})
+        blocks = sequences.deal_blocks(self.random.rng, at_least)
+        return self.encoded({name: self.rows(*self.cache_shape(blocks, name)) for name in ("k", "v")})
 
     def positions(self, tokens: int) -> Tensor | None:
         """Positions that the lengths do not give away, with an axis each for M-RoPE."""
         rope = self.spec.rope
         if rope is None:
-            return None
+            temperature = self.spec.temperature
+            return temperature and self.random.integers(min(4 * temperature.period, 2**31), tokens)
         axes = (len(rope.sections),) if rope.sections else ()
         return self.random.integers(min(rope.max_position or _POSITIONS, _POSITIONS), *axes, tokens)
 

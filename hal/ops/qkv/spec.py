@@ -20,7 +20,8 @@ from hal.formats.quant import QUANT_OPTIONS, QuantSpec, implied_quant, quant_tra
 from hal.ops.attention.cache import KVCache
 from hal.ops.attention.spec import CACHE_OPTIONS, CACHE_SIZES, AttentionSpec, CacheOp
 from hal.ops.linear.spec import LinearSpec
-from hal.ops.qkv.rope import RopeSpec
+from hal.ops.qkv.rope import ROPE_FREE, RopeSpec
+from hal.ops.qkv.temperature import TEMPERATURE_FREE, QueryTemperature
 
 if TYPE_CHECKING:
     from hal.core.capabilities import Capabilities
@@ -32,6 +33,8 @@ class QKNormSpec(Model):
     kind: Literal["per_head", "across_heads"] = "per_head"
     eps: NonNegativeFloat = 1e-6
     offset: float = 0.0
+    norms_values: bool = False
+    """Also norm each head of v, with the same eps and no weight."""
 
     @model_validator(mode="before")
     @classmethod
@@ -43,7 +46,8 @@ class QKVSpec(Spec["QKV"]):
     """Project x, norm and rotate q and k, store k and v at `batch.slots`, and return q.
 
     The weight's rows are q, k, v and then, with `output_gate`, a gate as wide as q, which is returned beside q as it
-    was projected. With `projected`, x is the projection's result and `build` takes no weight.
+    was projected. With `projected`, x is the projection's result and `build` takes no weight. With
+    `keys_as_values` there are no rows for v, which is k as it was projected.
     """
 
     op = "qkv"
@@ -58,17 +62,18 @@ class QKVSpec(Spec["QKV"]):
         "qk_norm_offset": Option(0.0),
         "rope": Option(None, (None, "half", "adjacent")),
         "partial_rotary": FLAG,
-        "rope_scaling": Option(None, (None, "linear", "yarn", "llama3")),
+        "rope_scaling": Option(None, (None, "linear", "yarn", "llama3", "proportional"), added={"proportional": 2}),
         "mrope": Option(None, (None, "blocks", "interleaved")),
+        "value_dim": AttentionSpec.options["value_dim"],
+        **dict.fromkeys(("norms_values", "keys_as_values", "temperature"), Option(False, (False, True), revision=2)),
     }
     free = (
         # These concern the scores, which this op does not compute.
-        *(f"attention.{name}" for name in ("scale", "causal", "window", "softcap", "has_sinks")),
+        *(f"attention.{name}" for name in ("scale", "causal", "window", "softcap", "has_sinks", "chunk")),
+        *(f"attention.{name}" for name in ("frees_blocks", "returns_lse", "top_k", "index_span")),
         "qk_norm.eps",
-        # These reach a kernel through `RopeSpec.frequencies` and `amplitude`.
-        "rope.theta",
-        *(f"rope.scaling.{name}" for name in ("factor", "original_max_position", "attention_factor", "truncate")),
-        *(f"rope.scaling.{name}" for name in ("beta_fast", "beta_slow", "low_freq_factor", "high_freq_factor")),
+        *ROPE_FREE,
+        *TEMPERATURE_FREE,
     )
 
     attention: AttentionSpec
@@ -79,11 +84,18 @@ class QKVSpec(Spec["QKV"]):
     quant: QuantSpec | None = None
     projected: bool = False
     output_gate: bool = False
+    keys_as_values: bool = False
+    temperature: QueryTemperature | None = None
 
     @model_validator(mode="after")
     def _check(self) -> QKVSpec:
         if self.projected and (self.has_bias or self.quant):
             raise ValueError("projected is True, so there is no projection to have a bias or be quantised")
+        if self.attention.value_size != self.attention.head_dim and (self.keys_as_values or self.output_gate):
+            needs = "keys_as_values" if self.keys_as_values else "output_gate"
+            raise ValueError(
+                f"value_dim is {self.attention.value_dim}; {needs} needs head_dim, {self.attention.head_dim}"
+            )
         if self.rope:
             head_dim = self.attention.head_dim
             rotary_dim = self.rope.rotary_dim or head_dim
@@ -98,13 +110,15 @@ class QKVSpec(Spec["QKV"]):
     @property
     def widths(self) -> list[int]:
         """The widths of q, k, v and any gate in the projection."""
-        q, kv = (heads * self.attention.head_dim for heads in (self.attention.num_heads, self.attention.num_kv_heads))
-        return [q, kv, kv, q] if self.output_gate else [q, kv, kv]
+        q, k = (heads * self.attention.head_dim for heads in (self.attention.num_heads, self.attention.num_kv_heads))
+        v = 0 if self.keys_as_values else self.attention.num_kv_heads * self.attention.value_size
+        return [q, k, v, q] if self.output_gate else [q, k, v]
 
     def traits(self) -> dict[str, Scalar]:
-        of_cache = (*CACHE_SIZES, *CACHE_OPTIONS)
+        of_cache = (*CACHE_SIZES, *CACHE_OPTIONS, "value_dim")
         traits = {name: value for name, value in self.attention.traits().items() if name in of_cache}
-        traits |= super().traits() | quant_traits(self.quant)
+        traits |= super().traits() | quant_traits(self.quant) | {"temperature": self.temperature is not None}
+        traits["norms_values"] = bool(self.qk_norm and self.qk_norm.norms_values)
         if self.qk_norm:
             traits |= {"qk_norm": self.qk_norm.kind, "qk_norm_offset": self.qk_norm.offset}
         rope = self.rope

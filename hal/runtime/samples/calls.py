@@ -57,7 +57,8 @@ def run_sample(
     uneven = [count for count in (tokens // 3, tokens // 4, tokens - tokens // 3 - tokens // 4) if count]
     queries = [1] * tokens if decode else uneven
     keys = [count + _CONTEXTS[index % len(_CONTEXTS)] for index, count in enumerate(queries)]
-    keys[0] = max(keys[0], queries[0] + context)
+    if keys:
+        keys[0] = max(keys[0], queries[0] + context)
     # Pools come last, as how many values they draw depends on the block size.
     step = Sequences(queries, keys, sample.block_size, positions=sample.positions(tokens))
     return sample.trial(op, tokens, partial(_run_with_pool, sample, op, mode, step))

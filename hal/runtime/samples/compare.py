@@ -1,5 +1,6 @@
 """Whether two samples differ by more than rounding."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +25,8 @@ def compare_samples(spec: Spec[Any], got: Mapping[str, Tensor], expected: Mappin
         if (found.shape, found.dtype) != (want.shape, want.dtype):
             return f"{name} is {found.dtype} {list(found.shape)}; expected {want.dtype} {list(want.shape)}"
         if want.numel():
+            both_empty = (want == -math.inf) & (found == -math.inf)  # the log-sum-exp of no keys
+            want, found = want.masked_fill(both_empty, 0), found.masked_fill(both_empty, 0)
             size = want.double().abs() + want.double().square().mean().sqrt() + 1e-30
             error = float(((found.double() - want.double()).abs() / size).max())
             if not want.is_floating_point() and error:

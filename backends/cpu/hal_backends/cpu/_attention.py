@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, contiguous_format, empty_like, get_num_threads
 
 import hal
-from hal.vendor import AttentionKernel, QKVKernel, launch
+from hal.vendor import AttentionKernel, QKVKernel, all_options, launch
 from hal_backends.cpu import _plans
 from hal_backends.cpu._native import DTYPE_CODES, address, entry, rows_of
 from hal_backends.cpu._planned import Planned
 from hal_backends.cpu._refusals import refuse
 
+LATER = ("cache_dtype", *all_options(hal.LinearSpec, revision=2))
 _LONGEST = 2**31 - 1  # a batch's lengths are int32, so no wider window hides anything
 _STORED_CODES = {"int8": DTYPE_CODES[torch.int8], "fp8": _plans.BYTE_CODES["e4m3"]}
 

@@ -51,6 +51,10 @@ class CpuPlugin(Plugin):
         offers = []
         for kernel in _KERNELS:
             limits = all_options(kernel.spec_type, revision=2)
+            if kernel in (_attention.Attention, _attention.QKV):
+                limits = all_options(kernel.spec_type) | {
+                    name: limits[name] for name in limits if name in _attention.LATER
+                }
             for trait in limits.keys() & {"activations", "shared_activations"}:
                 limits[trait] = one_of(None, "int8", note="processors have no fp8 arithmetic")
             if kernel in (_dense.Norm, _deltanet.DeltaNet):

@@ -24,11 +24,11 @@ def offers(capability: int) -> list[Offer]:
     inputs = {"activations": _activations(capability)}
     experts = {"num_experts": _EXPERT_COUNT, "hidden_size": _SUMMED_SIZE, "intermediate_size": _SUMMED_SIZE}
     experts["top_k"] = Limit(maximum=1024, note="a chunk of 16 tokens has to fit the sort")
-    paged = {"head_dim": _HEAD_SIZE, "num_heads": _HEADS}
+    paged = {"head_dim": _HEAD_SIZE, "num_heads": _HEADS, "cache_dtype": one_of(None, "fp8", "int8")}
     moe = all_options(hal.MoESpec, revision=2) | experts | inputs
     moe |= {"shared_size": _SUMMED_SIZE, "shared_activations": inputs["activations"]}
     moe["expert_parallel"] = one_of(False, note="the composed kernel runs the exchange around the Triton experts")
-    qkv = all_options(hal.QKVSpec, revision=2) | paged | {"projected": one_of(True), "output_gate": one_of(False)}
+    qkv = all_options(hal.QKVSpec) | paged | {"projected": one_of(True), "output_gate": one_of(False)}
     norm = all_options(hal.NormSpec) | {"size": Limit(maximum=32768, note=_IN_REGISTERS)}
     delta_net = all_options(hal.DeltaNetSpec) | {
         "key_dim": _HEAD_SIZE,
@@ -47,7 +47,7 @@ def offers(capability: int) -> list[Offer]:
         _ops.CublasLinear.declare("cublas", cublas, graph="any"),
         _ops.Linear.declare("triton", linear, graph="any", switches=(16,)),
         _ops.Norm.declare("triton", norm, graph="any", batch_invariant=True),
-        _ops.Attention.declare("triton", all_options(hal.AttentionSpec, revision=2) | paged, graph="any"),
+        _ops.Attention.declare("triton", all_options(hal.AttentionSpec) | paged, graph="any"),
         _ops.QKV.declare("triton", qkv, graph="any", batch_invariant=True),
         _ops.DeltaNet.declare("triton", delta_net, graph="any"),
     ]

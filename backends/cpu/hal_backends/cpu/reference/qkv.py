@@ -1,5 +1,7 @@
 """The front end of attention."""
 
+import math
+
 from torch import Tensor
 
 import hal
@@ -15,9 +17,16 @@ class QKV(QKVKernel):
         spec = self.spec
         check_range("slot", batch.slots, cache.num_blocks * cache.block_size)
         wide = x.double() if spec.projected else project(x.double(), self.tensors, "weight", "bias", spec.quant)
-        q, k, v, *gate = (part.reshape(len(x), -1, spec.attention.head_dim) for part in wide.split(spec.widths, 1))
+        q, k, v, *gate = wide.split(spec.widths, 1)
+        q, k, *gate = (part.reshape(len(x), -1, spec.attention.head_dim) for part in (q, k, *gate))
+        v = k if spec.keys_as_values else v.reshape(len(x), -1, spec.attention.value_size)
+        if spec.qk_norm and spec.qk_norm.norms_values:
+            v = rms_norm(v, v.new_ones(()), spec.qk_norm.eps, 0.0)
         q = self._rotate(self._norm(q, "q_norm"), batch.positions)
         k = self._rotate(self._norm(k, "k_norm"), batch.positions)
+        if temperature := spec.temperature:
+            for row, position in enumerate(batch.positions.view(-1, len(x))[0].tolist()):
+                q[row] *= 1 + temperature.strength * math.log1p((position + temperature.offset) // temperature.period)
         write(cache, k, v, batch.slots)
         q = q.to(x.dtype).contiguous()
         return (q, gate[0].to(x.dtype).contiguous()) if spec.output_gate else q
