@@ -1,25 +1,20 @@
-"""Objects that live in a child process, so that a crash or a hang there is an exception here.
-
-Children are forked from a server that has imported torch and has run nothing, so starting one is cheap and safe.
-"""
+"""Objects that live in a child process, so that a crash or a hang there is an exception here."""
 
 from __future__ import annotations
 
-import faulthandler
-import multiprocessing
 import os
 import pkgutil
 import signal
 import tempfile
-import traceback
+import threading
 from contextlib import suppress
-from importlib import import_module
-from multiprocessing import forkserver
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any
 
 import hal
+from hal.core import children
 from hal_conformance import ops
 
 _SERVER_ENVIRONMENT = {
@@ -43,13 +38,12 @@ class Remote:
     """`factory(*arguments)` in a child, with `factory` as "module:name". Each `send` is answered by one `receive`."""
 
     def __init__(self, factory: str, *arguments: Any) -> None:
-        context = _context()
-        self.connection, theirs = context.Pipe()
+        self._server = _running_server()
+        self.connection, theirs = Pipe()
         descriptor, self._log = tempfile.mkstemp(prefix="hal-conform-", suffix=".log")
         os.close(descriptor)
-        self._process = context.Process(target=_serve, args=(theirs, dict(os.environ), self._log))
-        self._process.start()
-        theirs.close()
+        with theirs:
+            self._pid = self._server.start(theirs, self._log)
         self._closed = False
         self.send(factory, *arguments)
 
@@ -61,14 +55,13 @@ class Remote:
     def receive(self, *, waited: float | None = None) -> Any:
         """Wait for the answer. A caller that has `waited` already finds it ready, or the child hung."""
         if waited is not None and not self.connection.poll():
-            os.kill(self._process.pid, signal.SIGUSR1)  # it prints where it is stuck
-            self._process.join(0.2)
+            os.kill(self._pid, signal.SIGUSR1)  # it prints where it is stuck
+            self._server.end(self._pid, 0.2)
             raise self._died(f"it hung, and was stopped after {waited:g} s", hung=True)
         try:
             error, value = self.connection.recv()
         except (EOFError, OSError):
-            self._process.join(5)
-            code = self._process.exitcode or 0
+            code = self._server.end(self._pid, 5) or 0
             ending = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
             raise self._died(f"its process {ending}") from None
         if error:
@@ -81,56 +74,72 @@ class Remote:
 
     def close(self) -> None:
         if not self._closed:
-            self._closed = True
-            self._process.kill()
-            self._process.join()
-            self.connection.close()
-            os.unlink(self._log)
+            self._server.end(self._pid, 0)
+            self._forget()
+
+    def _forget(self) -> None:
+        self._closed = True
+        self.connection.close()
+        os.unlink(self._log)
 
     def _died(self, what: str, *, hung: bool = False) -> Died:
         printed = Path(self._log).read_text(errors="replace").splitlines()
         ours = (f"{os.sep}hal_conformance{os.sep}", f"{os.sep}multiprocessing{os.sep}", "Extension modules", "<string>")
         lines = [line[:300] for line in printed if line.strip() and not any(mark in line for mark in ours)]
-        self.close()
+        self._forget()
         return Died("\n".join([what, *lines[-_LOG_LINES:]]), hung=hung)
 
 
-def _context() -> Any:
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
-    before = {name: os.environ.get(name) for name in _SERVER_ENVIRONMENT}
-    os.environ.update(_SERVER_ENVIRONMENT)
-    try:
-        forkserver.ensure_running()
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
-    return context
+class _Server:
+    """Our end of _forker.py."""
 
-
-def _serve(connection: Connection, environment: dict[str, str], log: str) -> None:
-    os.environ.clear()
-    os.environ.update(environment)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its children
-    output = os.open(log, os.O_WRONLY | os.O_APPEND)
-    for stream in (1, 2):  # what an SDK prints must not end up in a JSON report
-        os.dup2(output, stream)
-    faulthandler.enable(output, all_threads=False)
-    faulthandler.register(signal.SIGUSR1, output, all_threads=False)
-    served: Any = None
-    with suppress(EOFError):
-        while True:
-            method, arguments = connection.recv()
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        with tempfile.TemporaryFile() as log:
+            environment = os.environ | _SERVER_ENVIRONMENT
+            self.process, self._connection = children.start("hal_conformance._forker", environment, log)
             try:
-                if served is None:
-                    module, name = method.split(":")
-                    served, value = getattr(import_module(module), name)(*arguments), None
-                else:
-                    value = getattr(served, method)(*arguments)
-                connection.send((None, value))
-            except Exception as error:
-                is_ours = type(error).__module__ == hal.HalError.__module__
-                connection.send((error if is_ours else RuntimeError(traceback.format_exc()), None))
+                self._connection.send(_PRELOADED)
+                self._connection.recv()
+            except (EOFError, ConnectionError):
+                log.seek(0)
+                last_words = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+                raise hal.BackendUnavailable(f"conformance could not start a child process: {last_words}") from None
+
+    def start(self, theirs: Connection, log: str) -> int:
+        folder = os.sep
+        with suppress(OSError):  # it may have been deleted
+            folder = os.getcwd()
+        return self._ask("start", dict(os.environ), children.import_path(), folder, log, descriptor=theirs.fileno())
+
+    def end(self, pid: int, patience: float) -> int | None:
+        """The child's exit code. It is killed if it has not ended after `patience` seconds."""
+        with suppress(EOFError, OSError):
+            return self._ask("end", pid, patience)
+        return None
+
+    def _ask(self, *request: Any, descriptor: int | None = None) -> Any:
+        with self._lock:
+            try:
+                self._connection.send(request)
+                if descriptor is not None:
+                    send_handle(self._connection, descriptor, self.process.pid)
+                return self._connection.recv()
+            except BaseException:
+                self._connection.close()  # or a late answer would be taken for the next request's
+                raise
+
+    @property
+    def is_running(self) -> bool:
+        return not self._connection.closed and self.process.poll() is None
+
+
+# By process, since a fork must not talk over its parent's connection.
+_servers: dict[int, _Server] = {}
+
+
+def _running_server() -> _Server:
+    server = _servers.get(os.getpid())
+    if server is None or not server.is_running:
+        server = _servers[os.getpid()] = _Server()
+    return server

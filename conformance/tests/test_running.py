@@ -172,3 +172,17 @@ def test_pytest_runs_the_suite_from_anywhere(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": HERE}, capture_output=True, text=True)
     assert done.returncode == 1 and "1 failed, 1 passed" in done.stdout, done.stdout + done.stderr
     assert "reproduce: hal conform --backend specimen" in done.stdout
+
+
+def test_a_run_needs_no_main_guard_short_tmpdir_or_clean_working_folder(tmp_path):
+    long_folder, work = tmp_path / ("x" * 120), tmp_path / "work"
+    long_folder.mkdir()
+    work.mkdir()
+    (work / "json.py").write_text("raise SystemExit('the working folder was imported')")
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import hal_conformance\nprint('top')\nprint(hal_conformance.run('cpu', cases=['norm/native/padding']).passed)"
+    )
+    environment = os.environ | {"TMPDIR": str(long_folder)}
+    done = subprocess.run([sys.executable, script], cwd=work, env=environment, capture_output=True, text=True)
+    assert done.stdout.split() == ["top", "True"], done.stderr

@@ -114,7 +114,8 @@ class Backend:
         def judge(claims: Claims, spec: Spec[Any]) -> Verdict:
             if self._chosen_by_hand:
                 return Verdict()
-            return trial.judge(self.capabilities, self._offers[claims.op, claims.name], spec, run=run_trials)
+            offer, libraries = self._offers[claims.op, claims.name], self._plugin.libraries(self.capabilities.target)
+            return trial.judge(self.capabilities, offer, spec, libraries, run=run_trials)
 
         return select(self.capabilities, spec, strict=self._strict, judge=judge, only=self._pinned.get(spec.op))
 

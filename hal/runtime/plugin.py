@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -69,6 +70,10 @@ class Plugin:
     def exchange(self, target: Target, spec: Any, group: Any) -> Exchange:
         """The transport that carries a `MoESpec`'s tokens to their experts' ranks and back."""
         return AllToAllExchange(spec, group)
+
+    def libraries(self, target: Target) -> Sequence[Path]:
+        """Native libraries outside the kernels' own folder. A trial's verdict holds only while they are unchanged."""
+        return ()
 
     def floor_probes(self, target: Target) -> Mapping[str, Sequence[Callable[[Any], object]]]:
         """For `hal bench`, if they beat torch's: "read" callables read a tensor, "multiply" ones do that many flops.

@@ -1,12 +1,19 @@
 import json
+import multiprocessing
 import os
+import resource
+import subprocess
+import sys
+import threading
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 
 import hal
-from hal.runtime.trial import verdicts
+from hal.runtime.trial import child, verdicts
+from hal.runtime.trial.blame import is_the_environments
 from hal.runtime.trial.plan import plan
 
 pytestmark = pytest.mark.slow
@@ -135,3 +142,86 @@ def test_a_real_layer_is_narrowed_but_keeps_its_experts_and_alignment():
     small, calls = plan(claims, hal.ExpertsSpec(128, 8, 2880, 768, "bfloat16", max_tokens=4))
     assert (small.num_experts, small.hidden_size, small.intermediate_size) == (128, 320, 256)
     assert max(tokens for tokens, *_ in calls) == 4
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("Failed to find C compiler. Please specify via CC environment variable."),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate(handle)"),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory"),
+        RuntimeError("CUDA-capable device(s) is/are busy or unavailable"),
+        torch.OutOfMemoryError("tried 2 GiB") if hasattr(torch, "OutOfMemoryError") else MemoryError(),
+        subprocess.CalledProcessError(1, "gcc"),
+        ImportError("libcuda.so.1"),
+    ],
+    ids=lambda error: str(error)[:24],
+)
+def test_a_fault_of_the_machine_is_told_from_the_kernels_even_when_wrapped(error):
+    wrapped = RuntimeError("compilation failed")
+    assert not is_the_environments(wrapped)
+    wrapped.__cause__ = error
+    assert is_the_environments(wrapped)
+
+
+@pytest.mark.parametrize("value", ["10m", "-1", "0", "nan"])
+def test_a_bad_timeout_is_named(acme, monkeypatch, value):
+    monkeypatch.setenv("HAL_TRIAL_TIMEOUT", value)
+    with pytest.raises(hal.InvalidInput, match="HAL_TRIAL_TIMEOUT"):
+        build(acme("Right"))
+
+
+def test_a_changed_native_library_gets_a_new_trial(acme, monkeypatch):
+    backend = acme("Right")
+    offer = backend._offers["linear", "Right"]
+    library = Path(sys.modules[offer.kernel.__module__].__file__).with_name("libacme.so.1")
+
+    def subject_with(code):
+        library.write_bytes(code)
+        verdicts._source_digest.cache_clear()
+        verdicts._file_digest.cache_clear()
+        return verdicts.subject(backend.capabilities, offer, SPEC)
+
+    assert subject_with(b"old") == subject_with(b"old") != subject_with(b"new")
+
+
+def test_a_trial_holds_in_a_crowded_forked_process_in_any_folder(acme, monkeypatch, tmp_path):
+    """The fork is made while another thread is in a trial, and its start-up prints."""
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text("print('a banner')")
+    (tmp_path / "json.py").write_text("raise SystemExit('the working folder was imported')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    monkeypatch.setenv("HAL_TRIAL_TIMEOUT", "inf")
+    monkeypatch.syspath_prepend("")
+    monkeypatch.chdir(tmp_path)
+    backend = acme("Right")
+
+    def crowded_build():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2048, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        for _ in range(1100):
+            os.open(os.devnull, os.O_RDONLY)
+        os._exit(not backend.build(SPEC, weight=weight).support.native)
+
+    weight, worker = torch.ones(4, 8), multiprocessing.get_context("fork").Process(target=crowded_build)
+    with child._pairs.setdefault(os.getpid(), child._Pair()).lock:
+        starter = threading.Thread(target=worker.start)
+        starter.start()
+        starter.join()
+    worker.join(120)
+    worker.kill()
+    assert worker.exitcode == 0
+
+
+def test_a_rank_waits_for_anothers_trial_and_takes_its_verdict(acme):
+    backend = acme("Raises")
+    subject = verdicts.subject(backend.capabilities, backend._offers["linear", "Raises"], SPEC)
+    weight = torch.ones(4, 8)
+    rank = multiprocessing.get_context("fork").Process(
+        target=lambda: os._exit(not backend.build(SPEC, weight=weight).support.native)
+    )
+    with verdicts.one_at_a_time(subject):
+        rank.start()
+        rank.join(0.3)
+        verdicts.remember(subject, verdicts.Verdict(passed=True), on_disk=True)
+    rank.join(120)
+    assert rank.exitcode == 0

@@ -10,6 +10,8 @@ import logging
 import os
 import tempfile
 import threading
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from hal.core.capabilities import Capabilities, Verdict
@@ -23,30 +25,42 @@ _NOTICE = "hal: checking %s %s kernel %s against the reference before its first 
 _log = logging.getLogger("hal")
 
 
-def judge(capabilities: Capabilities, offer: Offer, spec: Spec[Any], *, run: bool) -> Verdict:
+def judge(
+    capabilities: Capabilities, offer: Offer, spec: Spec[Any], libraries: Sequence[Path], *, run: bool
+) -> Verdict:
     """The remembered verdict. If there is none and `run` is set, hold the trial."""
     if os.environ.get("HAL_TRIAL") == "0":
         return Verdict()
-    subject = verdicts.subject(capabilities, offer, spec)
+    subject = verdicts.subject(capabilities, offer, spec, libraries)
     verdict = verdicts.recall(subject)
     if verdict is None and run:
+        timeout = child.read_timeout()
         # A warning, since that reaches stderr with no logging set up.
         notice = threading.Timer(
             _SILENT_SECONDS, _log.warning, (_NOTICE, capabilities.backend, spec.op, offer.claims.name)
         )
         notice.start()
         try:
-            failure, conclusive = _hold(capabilities, offer, spec), True
-        except (child.Inconclusive, OSError) as error:
-            failure, conclusive = str(error), False
+            with verdicts.one_at_a_time(subject):
+                verdict = verdicts.recall(subject) or _judge_anew(subject, capabilities, offer, spec, timeout)
         finally:
             notice.cancel()
-        verdict = Verdict(passed=failure is None, failure=failure)
-        verdicts.remember(subject, verdict, on_disk=conclusive)
     return verdict or Verdict()
 
 
-def _hold(capabilities: Capabilities, offer: Offer, spec: Spec[Any]) -> str | None:
+def _judge_anew(
+    subject: dict[str, Any], capabilities: Capabilities, offer: Offer, spec: Spec[Any], timeout: float
+) -> Verdict:
+    try:
+        failure, conclusive = _hold(capabilities, offer, spec, timeout), True
+    except (child.Inconclusive, OSError) as error:
+        failure, conclusive = f"{error} (this may not be the kernel's fault; HAL_TRIAL=0 uses it untried)", False
+    verdict = Verdict(passed=failure is None, failure=failure)
+    verdicts.remember(subject, verdict, on_disk=conclusive)
+    return verdict
+
+
+def _hold(capabilities: Capabilities, offer: Offer, spec: Spec[Any], timeout: float) -> str | None:
     small, calls = plan(offer.claims, spec)
     target = capabilities.target
     if target.evidence == "device":
@@ -58,8 +72,8 @@ def _hold(capabilities: Capabilities, offer: Offer, spec: Spec[Any]) -> str | No
             "device": target.device,
             "emulate": False if target.evidence == "device" else target.emulation,
         }
-        failure = on_device.ask({"task": "run", "backend": backend, "kernel": offer.claims.name, **request})
-        failure = failure or oracle.ask({"task": "compare", **request})
+        failure = on_device.ask({"task": "run", "backend": backend, "kernel": offer.claims.name, **request}, timeout)
+        failure = failure or oracle.ask({"task": "compare", **request}, timeout)
         if failure:
             on_device.stop()  # its device may be left in a state that would fail the next kernel too
         return failure

@@ -4,7 +4,9 @@ import contextlib
 import functools
 import hashlib
 import json
+import os
 import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +19,8 @@ from hal.core.files import cache_folder, read_document, write_document
 from hal.core.kernel import Offer
 from hal.core.spec import Spec
 
+# Libraries, device code, and the sources that a kernel may compile as it starts.
+_NATIVE = {".so", ".dylib", ".o", ".cubin", ".fatbin", ".ptx", ".hsaco", ".cu", ".cuh", ".c", ".cc", ".cpp", ".h"}
 _in_memory: dict[Path, Verdict] = {}
 
 
@@ -26,7 +30,9 @@ class _Record(BaseModel):
     failure: str | None
 
 
-def subject(capabilities: Capabilities, offer: Offer, spec: Spec[Any]) -> dict[str, Any]:
+def subject(
+    capabilities: Capabilities, offer: Offer, spec: Spec[Any], libraries: Sequence[Path] = ()
+) -> dict[str, Any]:
     """All that a verdict depends on. Cards of one kind share it."""
     target = capabilities.target
     return {
@@ -36,6 +42,7 @@ def subject(capabilities: Capabilities, offer: Offer, spec: Spec[Any]) -> dict[s
         "kernel": offer.claims.model_dump(mode="json"),
         # Of its base classes too, short of Generic and object.
         "source": sorted({_source_digest(base.__module__) for base in offer.kernel.__mro__[:-2]}),
+        "libraries": [_file_digest(path) for path in libraries],
         "spec": spec.model_dump(mode="json"),
     }
 
@@ -61,6 +68,26 @@ def remember(about: dict[str, Any], verdict: Verdict, *, on_disk: bool) -> None:
             write_document(path, _Record(subject=about, failure=verdict.failure))
 
 
+@contextlib.contextmanager
+def one_at_a_time(about: dict[str, Any]) -> Iterator[None]:
+    """Keeps other processes waiting, so that ranks share one trial. A fork does not inherit this kind of lock."""
+    path = _path(about).with_suffix(".lock")
+    new_folders = [folder for folder in path.parents if not os.path.exists(folder)]
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):
+            import fcntl  # here, so that hal imports on Windows, where no kernel needs a trial
+
+            path.parent.mkdir(parents=True, exist_ok=True)
+            fcntl.lockf(held.enter_context(path.open("w")), fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                path.unlink()
+                for folder in new_folders:  # only if no verdict was stored
+                    folder.rmdir()
+
+
 def _path(about: dict[str, Any]) -> Path:
     name = hashlib.sha256(json.dumps(about, sort_keys=True).encode()).hexdigest()[:32]
     return cache_folder() / "trials" / f"{name}.json"
@@ -68,12 +95,23 @@ def _path(about: dict[str, Any]) -> Path:
 
 @functools.cache
 def _source_digest(module_name: str) -> str:
-    """Of the kernel's module, or of its package's, so that a corrected adapter gets a new trial."""
-    module, digest = sys.modules.get(module_name), hashlib.sha256()
-    if file := getattr(module, "__file__", None):
-        in_package = getattr(module, "__package__", "")
-        with contextlib.suppress(OSError):
-            paths = sorted(Path(file).parent.rglob("*.py")) if in_package else [Path(file)]
-            for path in paths:
-                digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
+    """Of the kernel's package, native libraries included, so that a corrected adapter gets a new trial.
+
+    For a lone module, of its file and the libraries beside it.
+    """
+    module = sys.modules.get(module_name)
+    if not (file := getattr(module, "__file__", None)):
+        return ""
+    folder = Path(file).parent
+    if getattr(module, "__package__", ""):
+        paths = [path for path in folder.rglob("*") if path.suffix == ".py" or _NATIVE.intersection(path.suffixes)]
+    else:
+        paths = [Path(file), *(path for path in folder.glob("*") if _NATIVE.intersection(path.suffixes))]
+    return hashlib.sha256(" ".join(map(_file_digest, sorted(paths))).encode()).hexdigest()[:16]
+
+
+@functools.cache
+def _file_digest(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+    return ""

@@ -1,40 +1,31 @@
-"""A trial's child process: one JSON request a line in, one reply a line out."""
+"""A trial's child process. Each request gets the failure, if any, and whether that is inconclusive."""
 
-import json
-import os
 import resource
-import sys
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hal.core.errors import BackendUnavailable
 from hal.core.spec import Spec
 from hal.ops.registry import definitions
 from hal.runtime.backend import Backend
 from hal.runtime.discovery import get_backend
 from hal.runtime.samples.calls import run_sample, sample_weights
 from hal.runtime.samples.compare import compare_samples
+from hal.runtime.trial.blame import is_the_environments
 from hal.runtime.trial.plan import Call
 
 
-def main() -> None:
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # SDKs print
+def serve(connection: Connection) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    for line in sys.stdin:
-        request, inconclusive = json.loads(line), False
+    while True:
+        request = connection.recv()
         try:
-            failure = _run(request) if request["task"] == "run" else _compare(request)
+            reply = _run(request) if request["task"] == "run" else _compare(request), False
         except Exception as error:
-            failure = f"{type(error).__name__}: {error}"[:500]
-            crowded = any(
-                words in failure.lower() for words in ("out of memory", "alloc_failed", "busy", "no space left")
-            )
-            not_the_kernel = crowded or isinstance(error, BackendUnavailable | MemoryError | OSError)
-            inconclusive = not_the_kernel or request["task"] == "compare"
-        print(json.dumps({"failure": failure, "inconclusive": inconclusive}), file=replies, flush=True)
+            reply = f"{type(error).__name__}: {error}"[:500], request["task"] == "compare" or is_the_environments(error)
+        connection.send(reply)
 
 
 def _run(request: dict[str, Any]) -> str | None:

@@ -70,6 +70,9 @@ class CpuPlugin(Plugin):
             step()
         return DirectReplay(tape)
 
+    def libraries(self, target: Target) -> Sequence[Path]:
+        return [_native.path_of(isa) for isa in target.features]
+
     def floor_probes(self, target: Target) -> Mapping[str, Sequence[Callable[[Any], object]]]:
         if not target.features:
             return {}
