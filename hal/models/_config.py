@@ -75,6 +75,8 @@ class Config(Fields):
     head_dim: Size | None
     attention_bias: bool = False
     attention_multiplier: Factor | None = None
+    num_attention_heads_per_layer: list[Size] | None = None
+    gating: bool | str = True
     use_qk_norm: bool = True
     clip_qkv: float | None = None
     layer_types: list[str] | None = None
@@ -110,7 +112,17 @@ class Config(Fields):
     linear_value_head_dim: Size = 1
     linear_num_key_heads: Size = 1
     linear_num_value_heads: Size = 1
+    output_gate_type: Literal["silu", "sigmoid"] | None = None
     mamba_ssm_dtype: Literal["float32", "bfloat16", "float16"] | None = None
+
+    ple_layer_ids: Annotated[list[Size], Field(max_length=_MAX_LAYERS)] | None = None
+    """The layers that add n-gram embeddings, counted from 1."""
+    ple_embed_dim: Size | None = None
+    ple_conv_kernel_size: Size = 1
+    ngram_size: Size = 1
+    heads_per_ngram: Size = 1
+    ngram_vocab_size_base: Size = 1
+    eos_token_id: Number | list[Number] | None = None
 
     intermediate_size: Size | None = None
     mlp_bias: bool = False

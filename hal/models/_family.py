@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from hal.models._config import Config
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
-INDEXED = "indexed_attention"
+INDEXED, CONV = "indexed_attention", "conv"
 Network = tuple[str, ...]
 """The modules of a gated MLP: gate, up and down, or the joined gate and up, and down. `{}` is an expert's number."""
 
@@ -33,6 +33,8 @@ class Names:
     streams: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """By role, each hyper-connection, with `{}` for fn, base or scale. With no final one, a mean ends the model."""
     query: tuple[str, ...] = ("self_attn.q_proj",)
+    qk_norms: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
+    attention_output: str = "self_attn.o_proj"
     sinks: tuple[str, ...] = ("self_attn.sinks",)
     delta_input: tuple[str, ...] = ("linear_attn.in_proj_qkv", "linear_attn.in_proj_z")
     """The published modules that hold the delta net's q, k, v and z."""
@@ -42,6 +44,7 @@ class Names:
     experts: tuple[Network, ...] = (network("mlp.experts.{}"), STACKED_EXPERTS)
     shared: tuple[Network, ...] = (network("mlp.shared_experts"),)
     dense: tuple[Network, ...] = (network("mlp"),)
+    final_norm: str = "norm"
     stacks: Literal["plain", "transposed", "either", "interleaved"] = "plain"
     """Stacked experts are [E, out, in], or transposed. Interleaved ones are transposed, and alternate gate and up."""
 
@@ -89,6 +92,10 @@ class Family:
     """Fields that the specs do not follow, with their usual values. Any other value is not covered."""
     spellings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """By `Config`'s names, what this family's configs call a field."""
+    restated: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda text: {}
+    """The fields that transformers' config class works out from a config's others, to be read in their place."""
+    class_stems: tuple[str, ...] = ()
+    """How its `architectures` may start, in lower case, beside its model_type without underscores."""
     names: Names = Names()
     has_vision_tower: bool = False
 
@@ -101,7 +108,10 @@ class Family:
     """A residual of `hc_mult` streams: hyper-connections with or without their mixing matrix, or Qwen's gated form."""
 
     qk_norm: Literal["per_head", "across_heads"] | None = None
+    norms_after_rope: bool = False
     output_gate: Literal["in_query", "apart"] | None = None
+    softplus_gate: bool = False
+    """Attention's output is gated by the softplus of `g_proj`, for each head or as the config's `gating` says."""
     output_bias: bool = True
     """Whether `attention_bias` reaches the output projection too."""
     sinks: bool = False

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from hal import IndexerSpec, InvalidInput, PoolingSpec, RopeSpec
+from hal import IndexerSpec, InvalidInput, PoolingSpec, QKVSpec, RopeSpec
 from hal.models._family import IndexerStyle
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def indexer_spec(builder: LayerBuilder) -> IndexerSpec:
     """Every rank holds the whole indexer, and so chooses alike. Heads that each choose go with their KV heads."""
     config, style = builder.config, _style(builder)
-    expands = style.pooling != "overlapping"  # whose attention reads the pooled rows themselves
+    expands = style.pooling in ("mean", "gated")  # after overlapping pooling, attention reads pooled rows too
     budget_ratio = config.index_pool_ratio if expands else 1
     if config.index_topk < budget_ratio:
         raise InvalidInput(f"the config's indexer keeps {config.index_topk} tokens; expected a group, {budget_ratio}")
@@ -32,7 +32,7 @@ def indexer_spec(builder: LayerBuilder) -> IndexerSpec:
         group_size=config.index_block_size,
         local_groups=config.index_local_blocks,
         per_head=style.per_head,
-        expands=expands and config.index_pool_ratio * config.index_block_size > 1,
+        expands=expands,
         **builder.common,
     )
 
@@ -69,6 +69,22 @@ def indexer_layer(builder: LayerBuilder, plan: LayerPlan, query_size: int, rope:
     if style.weights:  # few rows, and they decide near-ties: never quantised or narrowed
         specs["index_weights"] = builder.linear(hidden, indexer.num_heads, None).replace(dtype=torch.float32)
     return specs | {"indexer": indexer}
+
+
+def chosen_keys(builder: LayerBuilder, all_kv_heads: int) -> dict[str, Any]:
+    """The fields of an `AttentionSpec` that takes this indexer's choice, as one index for each group of tokens."""
+    indexer, index_heads = indexer_spec(builder), builder.config.index_n_heads
+    if indexer.per_head and index_heads != all_kv_heads:
+        raise InvalidInput(
+            f"the config has {index_heads} index heads; expected one for each of {all_kv_heads} KV heads"
+        )
+    span = indexer.tokens_per_candidate
+    return {"top_k": -(-indexer.num_indices // span) if indexer.expands else indexer.top_k, "index_span": span}
+
+
+def rope_of(qkv: QKVSpec) -> RopeSpec | None:
+    """With its rotary_dim set, for index heads of another size."""
+    return qkv.rope and qkv.rope.model_copy(update={"rotary_dim": qkv.rope.rotary_dim or qkv.attention.head_dim})
 
 
 def index_rope(style: IndexerStyle, rope: RopeSpec | None) -> RopeSpec | None:

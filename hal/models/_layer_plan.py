@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from hal import InvalidInput, QuantSpec
 from hal.core.files import brief
 from hal.models._config import Config, RopeParameters
-from hal.models._family import FULL, LINEAR, Family
+from hal.models._family import CONV, FULL, LINEAR, Family
 from hal.models._rope import layer_rope
 
 QuantOf = Callable[[list[str]], QuantSpec | None]
@@ -16,6 +16,7 @@ QuantOf = Callable[[list[str]], QuantSpec | None]
 Indexing = Literal["own", "shared"] | None
 """Whether a layer attends to the keys that its own indexer chooses, to those of the latest one before it, or to all."""
 _INDEXINGS: dict[str, Indexing] = {"full": "own", "F": "own", "shared": "shared", "S": "shared"}
+_MIXER_OPS = {LINEAR: ("delta_input", "delta_output"), CONV: ("conv_input", "conv_output")}
 # Granite 4's configs have two names for each type of layer.
 _MAMBA_NAMES = {"attention": FULL, LINEAR: "mamba"}
 
@@ -27,6 +28,8 @@ class Quants(NamedTuple):
     attention_output: QuantSpec | None = None
     delta_input: QuantSpec | None = None
     delta_output: QuantSpec | None = None
+    conv_input: QuantSpec | None = None
+    conv_output: QuantSpec | None = None
     index_query: QuantSpec | None = None
     index_key: QuantSpec | None = None
     experts: QuantSpec | None = None
@@ -40,18 +43,24 @@ class LayerPlan(NamedTuple):
     rope: RopeParameters | None
     quants: Quants
     indexer: Indexing = None
+    has_ngrams: bool = False
+    heads: int | None = None
+    """Of attention, where the layers differ."""
 
 
 def plan_layers(config: Config, quant_of: QuantOf) -> list[LayerPlan]:
     modules = _modules(config.family)
     plans: list[LayerPlan] = []
+    heads = _listed(config, "num_attention_heads_per_layer")
     for layer, (mixer, feed_forward) in enumerate(zip(_mixers(config), _feed_forwards(config), strict=True)):
-        ops = ["delta_input", "delta_output"] if mixer == LINEAR else ["qkv", "attention_output"]
+        ops = list(_MIXER_OPS.get(mixer, ("qkv", "attention_output")))
         ops += ["dense"] if feed_forward == "dense" else ["experts", "shared"]
         indexer = _indexing(config, layer, mixer, plans)
         ops += ["index_query", "index_key"] if indexer == "own" else []
         quants = {op: quant_of([f"layers.{layer}.{name}" for name in modules[op]]) for op in ops}
-        plans.append(LayerPlan(mixer, feed_forward, layer_rope(config, layer, mixer), Quants(**quants), indexer))
+        plan = LayerPlan(mixer, feed_forward, layer_rope(config, layer, mixer), Quants(**quants), indexer)
+        has_ngrams = layer + 1 in (config.ple_layer_ids or ())
+        plans.append(plan._replace(has_ngrams=has_ngrams, heads=heads[layer] if heads else None))
     return plans
 
 
@@ -61,9 +70,11 @@ def _modules(family: Family) -> dict[str, tuple[str, ...]]:
     gate = ("self_attn.gate_proj",) if family.output_gate == "apart" else ()
     return {
         "qkv": (names.query[0], "self_attn.k_proj", "self_attn.v_proj", *gate),
-        "attention_output": ("self_attn.o_proj",),
+        "attention_output": (names.attention_output,),
         "delta_input": names.delta_input,
         "delta_output": ("linear_attn.out_proj",),
+        "conv_input": ("conv.in_proj",),
+        "conv_output": ("conv.out_proj",),
         "index_query": family.indexer.query[:1] if family.indexer else (),
         "index_key": family.indexer.key[:1] if family.indexer else (),
         "experts": tuple(name.format(0) for name in names.experts[0]),
@@ -112,7 +123,7 @@ def _feed_forwards(config: Config) -> list[str]:
     return [kind(layer) for layer in range(config.num_hidden_layers)]
 
 
-def _listed(config: Config, name: str) -> list[str] | None:
+def _listed(config: Config, name: str) -> list[Any] | None:
     kinds, layers = getattr(config, name), config.num_hidden_layers
     # DeepSeek-V4 lists its prediction layers too.
     if kinds is not None and (len(kinds) < layers or (len(kinds) > layers and name == "layer_types")):

@@ -22,8 +22,10 @@ from hal import (
 )
 from hal.core.files import brief
 from hal.models._config import Config
-from hal.models._family import FULL, LINEAR, SLIDING
+from hal.models._family import CONV, FULL, INDEXED, LINEAR, SLIDING
+from hal.models._indexer_layers import chosen_keys, indexer_layer, rope_of
 from hal.models._layer_plan import LayerPlan, Quants
+from hal.models._ngram_layers import ngram_specs
 from hal.models._rope import rope_gaps, rope_spec
 from hal.models._shard import Shard
 from hal.models._stored_quant.matrix import joined_format
@@ -71,7 +73,8 @@ class LayerBuilder:
         def norm(role: str) -> Specs:
             return {role: norms[role]} if role in norms else {}
 
-        mixing = stream_specs(self, "mixer_streams") | norm("input_norm") | self._mixer(plan)
+        mixing = ngram_specs(self) if plan.has_ngrams else {}
+        mixing |= stream_specs(self, "mixer_streams") | norm("input_norm") | self._mixer(plan)
         mixing |= norm("mixer_output_norm") | stream_specs(self, "feed_forward_streams")
         return mixing | norm("post_norm") | self._feed_forward(plan) | norm("feed_forward_output_norm")
 
@@ -120,13 +123,15 @@ class LayerBuilder:
             return self._gap(f"layers of type {brief(plan.mixer)}")
         if plan.mixer in _NO_OP:
             return self._gap(*_NO_OP[plan.mixer])
-        return {FULL: self._attention, SLIDING: self._attention, LINEAR: self._delta_net}[plan.mixer](plan)
+        builders = dict.fromkeys((FULL, SLIDING, INDEXED), self._attention)
+        return (builders | {LINEAR: self._delta_net, CONV: self._short_conv})[plan.mixer](plan)
 
     def _attention(self, plan: LayerPlan) -> Specs:
         config, family, sliding = self.config, self.config.family, plan.mixer == SLIDING
         if sliding and not (config.use_sliding_window and config.sliding_window):
             raise InvalidInput("the config has sliding_attention layers, but its sliding_window is off or missing")
-        all_heads, all_kv_heads = config.num_attention_heads, config.num_key_value_heads or config.num_attention_heads
+        all_heads = plan.heads or config.num_attention_heads
+        all_kv_heads = config.num_key_value_heads or all_heads
         if all_heads % all_kv_heads:
             raise InvalidInput(
                 f"the config's num_attention_heads is {all_heads}; "
@@ -143,6 +148,7 @@ class LayerBuilder:
             window=config.sliding_window if sliding else None,
             has_sinks=family.sinks,
             cache_dtype=self.cache_dtype,
+            **(chosen_keys(self, all_kv_heads) if plan.indexer else {}),
             **self.common,
         )
         # The ranks' outputs are summed, so only the first one adds the bias.
@@ -154,6 +160,9 @@ class LayerBuilder:
             gaps.append("clip_qkv, a clamp between the QK-norm and RoPE")
         if family.qk_norm == "across_heads" and self.shard.tp_size > 1:
             gaps.append("a QK-norm across heads that lie on different tensor-parallel ranks")
+        rope = None if gaps or not plan.rope else rope_spec(config, plan.rope, head_dim, self.max_position)
+        if family.norms_after_rope and rope and rope.amplitude != 1:
+            gaps.append("a QK-norm after a rotation that scales")
         if gaps:
             return self._gap(*gaps) | {"attention": attention, "output": output}
         qk_norm: Any = {"kind": family.qk_norm, "eps": config.rms_norm_eps, "offset": family.norm_offset}
@@ -161,14 +170,27 @@ class LayerBuilder:
         qkv = QKVSpec(
             attention=attention,
             hidden_size=config.hidden_size,
-            rope=rope_spec(config, plan.rope, head_dim, self.max_position) if plan.rope else None,
+            rope=rope,
             qk_norm=qk_norm if family.qk_norm and config.use_qk_norm else None,
             has_bias=config.attention_bias,
             quant=self._joined(plan.quants.qkv, queries, attention.num_kv_heads * head_dim),
             output_gate=family.output_gate is not None,
             **self.common,
         )
-        return {"qkv": qkv, "attention": attention, "output": output}
+        specs: Specs = {"qkv": qkv} | indexer_layer(self, plan, config.hidden_size, rope_of(qkv))
+        specs["attention"] = attention
+        if family.softplus_gate:
+            width = heads if config.gating in (True, "per-head") else heads * head_dim
+            specs["output_gate"] = self.linear(config.hidden_size, width, None)
+        return specs | {"output": output}
+
+    def _short_conv(self, plan: LayerPlan) -> Specs:
+        hidden = self.config.hidden_size
+        channels = len(self.shard.heads(hidden))
+        return {
+            "conv_input": self.linear(hidden, 3 * channels, self._joined(plan.quants.conv_input, channels)),
+            "output": self._output(channels, plan.quants.conv_output),
+        }
 
     def _delta_net(self, plan: LayerPlan) -> Specs:
         config, hidden = self.config, self.config.hidden_size
@@ -188,12 +210,13 @@ class LayerBuilder:
         # Qwen3-Next stores its rows in groups, one for each key head.
         groups = deltanet.num_key_heads if config.family.names.delta_input[0].endswith("qkvz") else 1
         input_quant = self._joined(plan.quants.delta_input, keys // groups, values // groups)
+        norm = self.norm().replace(size=deltanet.value_dim, offset=0.0, gated=True, input_scale=1.0)
         return {
             "delta_input": self.linear(hidden, sum(deltanet.widths) + values, input_quant),
             # Few rows, and they set how fast the state decays: never quantised.
             "delta_gates": self.linear(hidden, 2 * deltanet.num_value_heads, None),
             "deltanet": deltanet,
-            "delta_norm": self.norm().replace(size=deltanet.value_dim, offset=0.0, gated=True, input_scale=1.0),
+            "delta_norm": norm.replace(gate_activation=config.output_gate_type or "silu"),
             "output": self._output(values, plan.quants.delta_output),
         }
 

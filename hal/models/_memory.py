@@ -23,7 +23,7 @@ def weight_bytes(specs: ModelSpecs) -> int:
     size = specs.dtype.itemsize
     total = sum(count * tensor_bytes(weight, size) for spec, count in ops.items() for weight in spec.tensors().values())
     shared = specs.tied_embeddings and specs.final["head"].quant is None
-    return total + (0 if shared else specs.vocab_size * specs.hidden_size * size)
+    return total + specs.ngram_elements * size + (0 if shared else specs.vocab_size * specs.hidden_size * size)
 
 
 def cache_bytes_per_token(specs: ModelSpecs) -> int:

@@ -15,7 +15,7 @@ from hal.core.files import brief, explain
 from hal.models._config import Config, RopeParameters
 from hal.models._config_file import RawConfig, levels, outermost, read_config, storage
 from hal.models._families import FAMILIES
-from hal.models._family import FULL, Family
+from hal.models._family import FULL, INDEXED, Family
 from hal.models._stored_quant import NotCovered, storage_of
 
 ModelSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -26,7 +26,9 @@ _ALWAYS_ASSUMED: dict[str, list[Any]] = {
     "dual_chunk_attention_config": [{}],
 }
 _ARCHITECTURE = re.compile("(.*?)(text)?(model|forcausallm|forconditionalgeneration)")
-_BY_CLASS_STEM = {name.replace("_", ""): name for name in FAMILIES}
+_BY_CLASS_STEM = {
+    stem: name for name, family in FAMILIES.items() for stem in (name.replace("_", ""), *family.class_stems)
+}
 _PREDICTION_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 # What RoPE is whatever its scaling.
 _ROPE_BASE = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
@@ -119,12 +121,13 @@ def _parse(
     for architecture in [] if gaps else _architectures(raw) or _architectures(text):
         if _family_of_class(architecture) != name:
             gaps.append(f"the architecture {brief(architecture)}; the ops are checked as for {name}")
+    is_nested, text = text is not raw, {**text, **family.restated(text)}
     for key, usual in {**_ALWAYS_ASSUMED, **family.assumes}.items():
         if text.get(key) not in (None, *usual):
             gaps.append(f"a variant of {name} in which {key} is {brief(text[key])}")
 
     fields, spelled = _family_fields(family, text)
-    has_vision_tower = family.has_vision_tower and (text is not raw or raw["model_type"] == name)
+    has_vision_tower = family.has_vision_tower and (is_nested or raw["model_type"] == name)
     if has_vision_tower:
         fields["tie_word_embeddings"] = raw.get("tie_word_embeddings", text.get("tie_word_embeddings", False))
     rope_field = "rope_by_type" if family.rope_layers == "by_type" else "rope_parameters"
@@ -172,7 +175,7 @@ def _family_fields(family: Family, text: RawConfig) -> tuple[dict[str, Any], dic
 def _rope(family: Family, text: RawConfig, notes: list[str]) -> Any:
     scaling, parameters = text.get("rope_scaling"), text.get("rope_parameters")
     rope = scaling or parameters
-    if rope is None or FULL not in family.mixers:
+    if rope is None or not {FULL, INDEXED} & set(family.mixers):
         return family.defaults.get("rope_parameters", {})
     if not isinstance(rope, Mapping) or family.rope_layers == "by_type":
         return rope

@@ -15,6 +15,7 @@ from hal.core.types import Count, DType, Model
 from hal.models._config import Config
 from hal.models._layer_plan import LayerPlan, plan_layers
 from hal.models._layers import LayerBuilder, Specs
+from hal.models._ngram_layers import ngram_elements
 from hal.models._parse import ModelSource, load_config
 from hal.models._quant_choice import ACTIVATIONS, QuantChoice
 from hal.models._rope import longest_context
@@ -38,6 +39,8 @@ class ModelSpecs:
     """Each layer's specs by role, in the order they run. docs/models.md lists the roles."""
     final: Mapping[str, Any] = field(repr=False)
     """The specs after the last layer: any "final_streams", "final_norm" and "head"."""
+    ngram_elements: int = 0
+    """The size of the tables of n-gram embeddings, which are whole on every rank."""
     not_covered: tuple[str, ...]
     """The parts of the text model that no op computes."""
     notes: tuple[str, ...]
@@ -140,6 +143,7 @@ def derive(config: Config, options: Options) -> ModelSpecs:
         logit_scale=1 / config.logits_scaling,
         layers=tuple(dict(made[plan]) for plan in plans),
         final=builder.final() | {"head": head},
+        ngram_elements=ngram_elements(config),
         not_covered=tuple(dict.fromkeys(builder.gaps)),
         notes=(*_notes(config, options), *choice.notes(options.cache_dtype)),
     )

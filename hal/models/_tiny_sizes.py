@@ -37,6 +37,11 @@ _GRANITE_SHARED = _GRANITE | {"shared_intermediate_size": 32, "attention_bias": 
 _WINDOW = {"sliding_window": 5}
 _YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 64}
 _HALF_MROPE = {"rope_parameters": {"rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}}
+# With this many index heads, no score near the top-k ties at 0.
+_QWEN4 = _DELTA | _HALF_MROPE | {"full_attention_interval": 2, "hc_count": 3, "hc_lowrank": 8, "indexer_kv_heads": 1}
+_QWEN4 |= {"indexer_n_heads": 12, "indexer_head_dim": 24, "indexer_budget": 3, "indexer_compress_ratio": 3}
+_NGRAMS = {"ple_layer_ids": [1], "ple_embed_dim": 24, "heads_per_ngram": 2, "ngram_vocab_size_base": 50}
+_NGRAMS |= {"split_ngram_parts": 4, "eos_token_id": 7}
 
 SIZES: dict[str, dict[str, Any]] = {
     "afmoe": _MIXED | _WINDOW | {"global_attn_every_n_layers": 2, "route_scale": 1.5, "mup_enabled": True},
@@ -56,14 +61,31 @@ SIZES: dict[str, dict[str, Any]] = {
     "granitemoe_swa": _GRANITE_SHARED | _WINDOW | {"num_hidden_layers": 3, "layer_rope_theta": [0, 100.0, 1000.0]},
     "granitemoehybrid": _GRANITE_SHARED | {"layer_types": ["attention"] * 2, "mamba_n_heads": 4},
     "granitemoeshared": _GRANITE_SHARED,
+    "hunyuan_v1_moe": _SMALL
+    | {"head_dim": 32, "num_experts": 6, "moe_topk": [2, 2], "intermediate_size": 48, "pad_token_id": None}
+    | {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 10.0, "alpha": 5.0, "factor": 1.0}},
     "hy_v3": _MIXED | {"attention_bias": True},
+    "laguna": _MIXED
+    | _WINDOW
+    | {"layer_types": ["full_attention", "sliding_attention"], "num_attention_heads_per_layer": [4, 8]}
+    | {"shared_expert_intermediate_size": 32, "moe_routed_scaling_factor": 1.5},
     "lara_mini": _QWEN | _DELTA | _WINDOW | {"num_hidden_layers": 4},
+    "lfm2_moe": _ROUTED
+    | {"num_experts": 6, "moe_intermediate_size": 48, "intermediate_size": 80, "num_dense_layers": 1}
+    | {"layer_types": ["conv", "full_attention"]},
     "mellum": _MIXED
     | _WINDOW
     | {"layer_types": ["sliding_attention", "full_attention"], "mlp_layer_types": ["sparse", "dense"]}
     | {"rope_parameters": {"full_attention": _YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 50.0}}},
     "minicpm5_moe": _GLM,
     "minimax_m2": _MIXTRAL | {"rotary_dim": 16},
+    "minimax_m3_vl": _MIXTRAL
+    | {"dense_intermediate_size": 80, "shared_intermediate_size": 32, "swiglu_limit": 1.5, "moe_layer_freq": [0, 1]}
+    | {"partial_rotary_factor": 0.5, "bos_token_id": None, "eos_token_id": None}
+    | {
+        "sparse_attention_config": {"sparse_attention_freq": [0, 1], "sparse_num_index_heads": 2}
+        | {"sparse_index_dim": 24, "sparse_block_size": 3, "sparse_topk_blocks": 2}
+    },
     "mixtral": _MIXTRAL | _WINDOW,
     "olmoe": _OLMO,
     "qwen2_moe": _MIXED | _WINDOW | {"use_sliding_window": True, "shared_expert_intermediate_size": 32},
@@ -71,6 +93,9 @@ SIZES: dict[str, dict[str, Any]] = {
     "qwen3_moe": _MIXED | {"norm_topk_prob": True},
     "qwen3_next": _MIXED | _DELTA | {"full_attention_interval": 2},
     "qwen3_vl_moe": _QWEN | {"rope_parameters": {"rope_theta": 100.0, "mrope_section": [6, 5, 5]}},
+    "qwen4": _SMALL | _QWEN4 | {"head_dim": 32, "intermediate_size": 80, "output_gate_type": "sigmoid"},
+    "qwen4_exp": _QWEN | _QWEN4 | {"indexer_budget": 4, "indexer_compress_ratio": 2},
+    "qwen4_moe": _QWEN | _QWEN4 | _NGRAMS,
     "solar_open": _GLM,
 }
 _TOWER = {"hidden_size": 8, "intermediate_size": 8}
@@ -80,5 +105,9 @@ TOWERS: dict[str, dict[str, Any]] = {
         "vision_config": _TOWER | {"model_type": "idefics3_vision", "num_hidden_layers": 1, "num_attention_heads": 1}
     },
     "glm4v_moe": {"vision_config": _TOWER | {"depth": 1, "num_heads": 1, "out_hidden_size": 8}},
+    "minimax_m3_vl": {
+        "vision_config": _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 1},
+        "projector_hidden_size": 8,
+    },
     "qwen3_vl_moe": {"vision_config": _TOWER | {"depth": 1, "num_heads": 1, "deepstack_visual_indexes": []}},
 }

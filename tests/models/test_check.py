@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import hal
 from hal.models import CheckReport, Shard, check, model_specs, read_capabilities, read_config
 from hal.models._families import FAMILIES
+from hal.models._tiny_sizes import SIZES
 from hal.vendor import AttentionKernel, ExpertsKernel, Limit, Plugin, Target, one_of
 
 SCHEMA = Path(__file__).parents[2] / "docs" / "capabilities.schema.json"
@@ -174,6 +175,7 @@ def test_the_classes_that_transformers_has_for_a_family_are_its_own(family):
     names = [table[family] for table in tables if family in table]
     assert names
     needed = {"num_experts_per_tok": 6, "n_routed_experts": 64, "head_dim": 128}
+    needed |= {"hunyuan_v1_moe": {"num_experts": 6}, "qwen4_exp": SIZES["qwen4_exp"]}.get(family, {})
     specs = model_specs({"model_type": family, "architectures": names, **needed})
     assert "the architecture" not in " ".join(specs.not_covered)
 

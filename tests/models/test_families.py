@@ -9,6 +9,7 @@ import hal
 
 pytest.importorskip("transformers")
 import transformers
+from huggingface_hub.errors import StrictDataclassClassValidationError
 
 from hal.models import check, load
 from hal.models._families import FAMILIES
@@ -69,6 +70,8 @@ def test_each_switch_of_a_config_is_followed_or_refused(cpu, family):
             assert_matches_transformers(cpu, family, sizes=change, steps=1)
         except hal.Unsupported as refusal:
             assert not check({"model_type": family, **SIZES[family], **change}, cpu), refusal
+        except (NotImplementedError, StrictDataclassClassValidationError):  # transformers refuses it
+            assert not check({"model_type": family, **SIZES[family], **change}, cpu), change
         except AssertionError as error:
             raise AssertionError(f"with {change}") from error
 

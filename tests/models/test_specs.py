@@ -14,6 +14,7 @@ transformers = pytest.importorskip("transformers")
 # transformers turns these into other fields as it reads them.
 DERIVED = {"head_dim", "num_key_value_heads", "layer_types", "mlp_layer_types", "mlp_only_layers", "sliding_window"}
 DERIVED |= {"layer_rope_theta", "moe_layer_end_index"}
+DERIVED |= {"num_attention_heads_per_layer", "ple_embed_dim", "ple_layer_ids"}
 TAKEN_AS_ARGUMENTS = {
     "rope_theta",
     "rope_parameters",
@@ -31,6 +32,8 @@ ROUTED = {"n_routed_experts": 8, "moe_intermediate_size": 12, "first_k_dense_rep
 LATENT = ROUTED | {"kv_lora_rank": 8, "q_lora_rank": 8}
 DELTA = QWEN | {"head_dim": 32, "full_attention_interval": 2, "shared_expert_intermediate_size": 20}
 DELTA |= {"linear_key_head_dim": 4, "linear_value_head_dim": 8, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+QWEN_INDEXER = {f"indexer_{name}": 1 for name in ("n_heads", "kv_heads", "budget", "compress_ratio")}
+QWEN_INDEXER |= {"indexer_head_dim": 256}
 GRANITE = {"attention_multiplier": 0.2, "attention_bias": True}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 LLAMA3 = YARN | {"type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 3.0}
@@ -65,7 +68,7 @@ CASES = [
 def test_defaults_are_those_of_the_config_class(family):
     stock = transformers.AutoConfig.for_model(family).get_text_config()
     table = FAMILIES[family]
-    for name in table.defaults.keys() - DERIVED - TAKEN_AS_ARGUMENTS:
+    for name in table.defaults.keys() - table.fixed.keys() - DERIVED - TAKEN_AS_ARGUMENTS:
         for spelling in table.spellings.get(name, (name,))[:1]:
             assert getattr(stock, spelling) == table.defaults[name], name
 
@@ -76,6 +79,8 @@ def test_a_bare_config_gives_the_specs_of_one_that_transformers_wrote_out(family
     given = {
         "deepseek_v2": {"num_experts_per_tok": 6},
         "dots1": {"num_experts_per_tok": 6, "n_routed_experts": 64},
+        "qwen4_exp": {"text_config": QWEN_INDEXER},
+        "qwen4_exp_text": QWEN_INDEXER,
         "glm4v_moe": {"text_config": {"head_dim": 128}},
         "glm4v_moe_text": {"head_dim": 128},
     }.get(family, {})

@@ -3,8 +3,9 @@
 An entry holds what the family's code in transformers fixes, and the defaults of the config fields that it reads.
 """
 
-from hal.models._families import grouped_query
+from hal.models._families import grouped_query, indexed
 
 FAMILIES = {
     **grouped_query.FAMILIES,
+    **indexed.FAMILIES,
 }

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hal.models._families.common import (
     EITHER_COUNT,
@@ -19,7 +20,7 @@ from hal.models._families.common import (
     sizes,
     window,
 )
-from hal.models._family import FULL, LINEAR, SLIDING, STACKED_EXPERTS, Family, Names, network
+from hal.models._family import CONV, FULL, LINEAR, SLIDING, STACKED_EXPERTS, Family, Names, network
 
 if TYPE_CHECKING:
     from hal.models._config import Config
@@ -47,6 +48,23 @@ def _dots1_layer_type(config: Config, layer: int) -> str:
 
 def _flint_layer_type(config: Config, layer: int) -> str:
     return FULL if layer < 2 or layer % 4 == 1 or layer == config.num_hidden_layers - 1 else SLIDING
+
+
+def _hunyuan_fields(text: Mapping[str, Any]) -> dict[str, Any]:
+    """Its published config repeats some numbers for each layer, and its "dynamic" RoPE is only a larger theta."""
+    lists = {name: text.get(name) for name in ("num_experts", "moe_topk", "num_shared_expert")}
+    fields = {
+        name: each[0]
+        for name, each in lists.items()
+        if isinstance(each, list) and each and each == each[:1] * len(each)
+    }
+    rope = text.get("rope_scaling") or text.get("rope_parameters")
+    if isinstance(rope, Mapping) and "dynamic" in (rope.get("rope_type"), rope.get("type")):
+        theta, alpha = rope.get("rope_theta") or text.get("rope_theta") or 1e4, rope.get("alpha")
+        size = text.get("head_dim")
+        if all(isinstance(number, int | float) and 0 < number < 2**31 for number in (theta, alpha, size)) and size > 2:
+            fields |= {"rope_scaling": None, "rope_parameters": {"rope_theta": theta * alpha ** (size / (size - 2))}}
+    return fields
 
 
 _QWEN_WINDOW = {"use_sliding_window": False, "sliding_window": 4096}
@@ -318,6 +336,22 @@ FAMILIES = {
         layer_type=lambda config, layer: "mamba",
     ),
     "granitemoeshared": replace(_GRANITE_MOE, defaults={**_GRANITE_MOE.defaults, "shared_expert_intermediate_size": 0}),
+    "hunyuan_v1_moe": Family(
+        sizes(290943, 4096, 32, 32, None, 2048, rms_norm_eps=1e-5, attention_bias=False) | experts(1, 1, 11008),
+        fixed=RENORMALIZED | {"n_shared_experts": 1},
+        assumes={"use_qk_norm": [True], "use_mixed_mlp_moe": [True], "num_shared_expert": [1], "use_cla": [False]},
+        spellings=NO_DENSE_SIZE | {"num_experts_per_tok": ("moe_topk", "num_experts_per_tok")},
+        restated=_hunyuan_fields,
+        class_stems=("hunyuanmoev1",),
+        names=Names(
+            qk_norms=("self_attn.query_layernorm", "self_attn.key_layernorm"),
+            router=("mlp.gate.wg",),
+            shared=(network("mlp.shared_mlp"),),
+        ),
+        qk_norm="per_head",
+        norms_after_rope=True,
+        float32_router=True,
+    ),
     "hy_v3": Family(
         sizes(120832, 4096, 80, 64, 8, 131072, head_dim=128, rms_norm_eps=1e-5, rope_theta=11158840.0)
         | experts(192, 8, 1536, n_shared_experts=1, routed_scaling_factor=2.826)
@@ -334,6 +368,27 @@ FAMILIES = {
         selection_bias=True,
         float32_router=True,
     ),
+    "laguna": Family(
+        sizes(100352, 2048, 40, 48, 8, 131072, head_dim=128, attention_bias=False, partial_rotary_factor=None)
+        | experts(256, 8, 512, shared_expert_intermediate_size=512, routed_scaling_factor=1.0)
+        | {"intermediate_size": 8192, "mlp_layer_types": None, "num_attention_heads_per_layer": None, "gating": True}
+        | window(
+            512,
+            rope_parameters={FULL: {"rope_theta": 5e5, "partial_rotary_factor": 0.5}, SLIDING: {"rope_theta": 1e4}},
+        ),
+        fixed=SIGMOID | RENORMALIZED | {"first_k_dense_replace": 1},
+        assumes={"moe_apply_router_weight_on_input": [False], "moe_router_logit_softcapping": [0]},
+        spellings={"routed_scaling_factor": ("moe_routed_scaling_factor",)},
+        names=Names(
+            selection_bias=("mlp.experts.e_score_correction_bias", "mlp.gate.e_score_correction_bias"),
+            shared=(network("mlp.shared_expert"), network("mlp.shared_experts")),
+        ),
+        mixers=(FULL, SLIDING),
+        qk_norm="per_head",
+        softplus_gate=True,
+        rope_layers="by_type",
+        selection_bias=True,
+    ),
     "lara_mini": Family(
         sizes(151936, 1024, 34, 16, 4, 131072, head_dim=128, tie_word_embeddings=True)
         | experts(128, 4, 512, norm_topk_prob=True)
@@ -347,6 +402,35 @@ FAMILIES = {
         qk_norm="per_head",
         rope_layers="sliding",
         float32_router=True,
+    ),
+    "lfm2_moe": Family(
+        sizes(65536, 2048, 32, 32, 8, 128000, rms_norm_eps=1e-5, rope_theta=1e6, tie_word_embeddings=True)
+        | experts(32, 4, 1792, norm_topk_prob=True, routed_scaling_factor=1.0)
+        | {"intermediate_size": 7168, "first_k_dense_replace": 2, "layer_types": None, "linear_conv_kernel_dim": 3},
+        fixed=SIGMOID | {"hidden_act": "silu"},
+        assumes={"conv_bias": [False], "use_expert_bias": [True]},
+        spellings={
+            "rms_norm_eps": ("norm_eps",),
+            "tie_word_embeddings": ("tie_word_embeddings", "tie_embedding"),
+            "first_k_dense_replace": ("num_dense_layers",),
+            "linear_conv_kernel_dim": ("conv_L_cache",),
+        },
+        names=Names(
+            norms={"input_norm": "operator_norm", "post_norm": "ffn_norm"},
+            qk_norms=("self_attn.q_layernorm", "self_attn.k_layernorm"),
+            attention_output="self_attn.out_proj",
+            router=("feed_forward.gate",),
+            selection_bias=("feed_forward.expert_bias",),
+            experts=(
+                tuple(f"feed_forward.experts.{{}}.{name}" for name in ("w1", "w3", "w2")),
+                ("feed_forward.experts.gate_up_proj", "feed_forward.experts.down_proj"),
+            ),
+            dense=(tuple(f"feed_forward.{name}" for name in ("w1", "w3", "w2")),),
+            final_norm="embedding_norm",
+        ),
+        mixers=(FULL, CONV),
+        qk_norm="per_head",
+        selection_bias=True,
     ),
     "mellum": Family(
         sizes(98304, 2304, 28, 32, 4, 131072, head_dim=128, attention_bias=False)

@@ -5,9 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import hal
+from hal.models._indexer_layers import rope_of
+from hal.models._runner.handover import Handover
+from hal.models._runner.indexer import indexer_of
 from hal.models._runner.loader import Loader, Specs, widened
 
 # Where checkpoints keep the static scales of an fp8 cache. `{}` is k or v; old files have one for both.
@@ -23,7 +27,13 @@ class Attention:
         vectors = {}
         if spec.qk_norm:
             shapes = spec.tensors()
-            vectors = {norm: load.vector(f"{name}.{norm}.weight", *shapes[norm].shape) for norm in ("q_norm", "k_norm")}
+            norms = zip(("q_norm", "k_norm"), load.family.names.qk_norms, strict=True)
+            vectors = {norm: load.vector(f"{layer}.{module}.weight", *shapes[norm].shape) for norm, module in norms}
+        self.query_gain = None
+        if load.family.norms_after_rope:
+            # Rotation keeps a head's RMS, so only the weights have to follow it, and in q . k both can go on q.
+            self.query_gain = vectors["q_norm"].float() * vectors["k_norm"]
+            vectors = {norm: torch.ones_like(weight) for norm, weight in vectors.items()}
         if spec.has_bias:
             biases = {module: _bias(load, module, rows) for module, rows in heights.items()}
             vectors["bias"] = torch.cat([biases[module][own.start : own.stop] for module, own in blocks])
@@ -38,17 +48,36 @@ class Attention:
             _cache_scales(load, name, spec.attention.num_kv_heads) if specs["attention"].cache_dtype == "fp8" else {}
         )
         self.attention: hal.Attention = load.backend.build(specs["attention"], sinks=sinks, **scales)
-        self.output = load.output(f"{name}.o_proj", specs["output"], whole["output"], widened(heads, size))
+        output = f"{layer}.{load.family.names.attention_output}"
+        self.output = load.output(output, specs["output"], whole["output"], widened(heads, size))
+        self.indexer = indexer_of(load, layer, specs, whole, rope_of(spec)) if spec.attention.top_k else None
+        self.softplus_gate = None
+        if gate := whole.get("output_gate"):
+            matrix = load.checkpoint.matrix(f"{name}.g_proj", gate.out_features, gate.in_features)
+            own_rows = matrix.rows(widened(heads, gate.out_features // spec.attention.num_heads))
+            self.softplus_gate = load.projection(f"{name}.gate", specs["output_gate"], [own_rows])
         self.gated = spec.output_gate
 
-    def new_cache(self, num_blocks: int, num_slots: int) -> hal.KVCache:
-        return self.attention.new_cache(num_blocks)
+    def new_cache(self, num_blocks: int, num_slots: int) -> Any:
+        cache = self.attention.new_cache(num_blocks)
+        return cache if self.indexer is None else (cache, self.indexer.new_cache(num_blocks, num_slots))
 
-    def __call__(self, x: Tensor, cache: Any, batch: hal.Batch) -> Tensor:
-        if not self.gated:
-            return self.output(self.attention(self.qkv(x, cache, batch), cache, batch).flatten(1))
-        q, gate = self.qkv(x, cache, batch)
-        return self.output((self.attention(q, cache, batch) * gate.sigmoid()).flatten(1))
+    def __call__(self, x: Tensor, cache: Any, batch: hal.Batch, handover: Handover | None = None) -> Tensor:
+        indices = None
+        if self.indexer is not None:
+            cache, index_cache = cache
+            indices, span = self.indexer(x, x, index_cache, batch, handover), self.attention.spec.index_span
+            if self.indexer.indexer.spec.expands:  # to tokens, of which attention needs only each group's first
+                indices = indices[..., ::span] // span
+        q, gate = self.qkv(x, cache, batch) if self.gated else (self.qkv(x, cache, batch), None)
+        if self.query_gain is not None:
+            q = (q * self.query_gain).to(q.dtype)
+        out = self.attention(q, cache, batch, indices=indices)
+        if gate is not None:
+            out = out * gate.sigmoid()
+        if self.softplus_gate is not None:
+            out = out * F.softplus(self.softplus_gate(x)).unflatten(1, (out.shape[1], -1))
+        return self.output(out.flatten(1))
 
 
 def _projections(load: Loader, layer: str, spec: hal.QKVSpec) -> tuple[dict[str, int], list[tuple[str, range]]]:

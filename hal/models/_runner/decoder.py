@@ -17,13 +17,15 @@ from hal.models._runner.deltanet import DeltaNet
 from hal.models._runner.feed_forward import DenseBlock, SparseBlock
 from hal.models._runner.handover import Handover
 from hal.models._runner.loader import Loader, Specs
+from hal.models._runner.ngrams import NGrams
 from hal.models._runner.ranks import Ranks
 from hal.models._runner.residual import Connection, Residual, add_and_norm, load_streams
+from hal.models._runner.short_conv import ShortConv
 from hal.models._specs import ModelSpecs
 
 # By the role that marks it in a layer's specs. Each takes this rank's specs, and the whole model's for the shapes.
 Block = Callable[[Loader, str, Specs, Specs], Any]
-_MIXERS: dict[str, Block] = {"attention": Attention, "deltanet": DeltaNet}
+_MIXERS: dict[str, Block] = {"attention": Attention, "deltanet": DeltaNet, "conv_input": ShortConv}
 _FEED_FORWARDS: dict[str, Block] = {"moe": SparseBlock, "mlp": DenseBlock}
 
 
@@ -36,7 +38,8 @@ class Layer:
             (role,) = kinds.keys() & specs.keys()
             return kinds[role](load, name, specs, whole)
 
-        self.mixer_streams = load_streams(load, f"{name}.", specs, "mixer_streams")
+        self.ngrams = NGrams(load, name, specs) if "ngram_input" in specs else None
+        self.mixer_streams: Any = load_streams(load, f"{name}.", specs, "mixer_streams")
         self.input_norm = norm("input_norm")
         self.mixer = block(_MIXERS)
         self.mixer_output_norm = norm("mixer_output_norm")
@@ -46,11 +49,21 @@ class Layer:
         self.feed_forward_output_norm = norm("feed_forward_output_norm")
         self.ranks = load.ranks
 
+    def new_cache(self, num_blocks: int, num_slots: int) -> Any:
+        cache = self.mixer.new_cache(num_blocks, num_slots)
+        return cache if self.ngrams is None else (cache, self.ngrams.new_cache(num_slots))
+
     def __call__(
         self, x: Tensor, residual: Residual, cache: Any, batch: hal.Batch, handover: Handover
     ) -> tuple[Tensor, Residual]:
         """Each branch's output is added to the residual by the norm that follows it."""
-        x, residual = add_and_norm(self.input_norm, x, residual, self.mixer_streams)
+        if self.ngrams is None:
+            x, residual = add_and_norm(self.input_norm, x, residual, self.mixer_streams)
+        else:
+            streams, (cache, ngram_state) = self.mixer_streams, cache
+            x, residual = streams.read(
+                self.ngrams(streams.updated(x, residual), handover.token_ids, ngram_state, batch)
+            )
         is_sparse = getattr(self.mixer, "indexer", None) is not None
         x = self.ranks.sum(self.mixer(x, cache, batch, handover) if is_sparse else self.mixer(x, cache, batch))
         if self.mixer_output_norm is not None:
@@ -95,7 +108,7 @@ class Decoder:
 
     def new_cache(self, num_blocks: int, num_slots: int) -> list[Any]:
         """For each layer, `num_blocks` blocks of keys and values, or the delta-net states of `num_slots` sequences."""
-        return [layer.mixer.new_cache(num_blocks, num_slots) for layer in self.layers]
+        return [layer.new_cache(num_blocks, num_slots) for layer in self.layers]
 
     def embed(self, inputs: Tensor) -> Tensor:
         x = inputs if inputs.is_floating_point() else torch.embedding(self.embeddings, inputs)

@@ -27,7 +27,7 @@ from hal.models._stored_quant import storage_of
 from hal.models._stored_quant.matrix import StoredMatrix
 
 Progress = Callable[[Sequence[int]], Iterable[int]]
-_OUTSIDE_TEXT_MODEL = re.compile(r"visual\.|vision_tower\.|multi_modal_projector\.|mtp")
+_OUTSIDE_TEXT_MODEL = re.compile(r"visual\.|vision_tower\.|multi_modal_projector\.|patch_merge_mlp\.|mtp")
 
 
 @torch.no_grad()
@@ -68,7 +68,7 @@ def load(
     stored = checkpoint.matrix(embeddings, specs.vocab_size, specs.hidden_size)
     if not (options.dtype or config.dtype) and stored.values.dtype in FLOAT_DTYPES.values():
         specs = derive(config, options.model_copy(update={"dtype": stored.values.dtype}))
-    loader = Loader(backend, checkpoint, config.family, ranks, specs.dtype, quantize=options.quant is not None)
+    loader = Loader(backend, checkpoint, config, ranks, specs.dtype, quantize=options.quant is not None)
     table = loader.copy(stored.floats(), specs.dtype)
     del stored
 
@@ -79,7 +79,9 @@ def load(
         specs=replace(specs, tied_embeddings=tied),
         embeddings=table,
         layers=[],
-        norm=loader.norm("norm", specs.final["final_norm"]) if "final_norm" in specs.final else None,
+        norm=loader.norm(config.family.names.final_norm, specs.final["final_norm"])
+        if "final_norm" in specs.final
+        else None,
         head=head,
         streams=load_streams(loader, "", specs.final, "final_streams"),
     )
@@ -123,9 +125,7 @@ def _add_layers(decoder: Decoder, load: Loader, whole: ModelSpecs, sample: list[
         parts = f"layers.{index}", decoder.specs.layers[index], whole.layers[index]
         if sample:  # a layer at a time, so that the float model never has to fit
             in_float = Layer(replace(load, calibrating=True), *parts)
-            x, residual = in_float(
-                x, residual, in_float.mixer.new_cache(batch.block_table.shape[1], 1), batch, handover
-            )
+            x, residual = in_float(x, residual, in_float.new_cache(batch.block_table.shape[1], 1), batch, handover)
             del in_float
         decoder.layers.append(Layer(load, *parts))
         _finish(load.checkpoint, f"layers.{index}.")

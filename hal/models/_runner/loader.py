@@ -14,6 +14,7 @@ from torch import Tensor
 import hal
 from hal.formats.format import FLOAT
 from hal.formats.matrix import Matrix
+from hal.models._config import Config
 from hal.models._family import Family
 from hal.models._layers import column_block
 from hal.models._runner.checkpoint import Checkpoint
@@ -28,7 +29,7 @@ Specs = Mapping[str, Any]  # a layer's, by role
 class Loader:
     backend: hal.Backend
     checkpoint: Checkpoint
-    family: Family
+    config: Config
     ranks: Ranks
     dtype: torch.dtype
     quantize: bool
@@ -36,6 +37,10 @@ class Loader:
     calibrating: bool = False
     """Build float ops that keep their input in `inputs`, for the quantised op of the same name to be smoothed with."""
     inputs: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def family(self) -> Family:
+        return self.config.family
 
     def copy(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return tensor.to(self.backend.device, dtype, copy=True)

@@ -32,7 +32,7 @@ class PortablePooling(PoolingKernel):
         out = values.new_zeros(len(values), spec.head_dim)
         if len(last):
             members, index = step.latest(sequence[last], lengths[last], spec.span)
-            rows = self._finished(self._pooled(members, index >= 0), batch.positions[last])
+            rows = self._finished(self._pooled(members, index >= 0), batch.positions[..., last])
             out[last] = torch.where(ends[last, None], rows, 0).to(out.dtype)
         if saving:
             step.save(saving["save_lens"], saving["save_slots"])

@@ -45,7 +45,7 @@ class Pooling(PoolingKernel):
         if spec.normed:
             out[ends] = rms_norm(out[ends], self.tensors["norm"], spec.eps, 0.0)
         if spec.rope:
-            firsts = batch.positions[ends] - spec.pool_ratio + 1
+            firsts = batch.positions[..., ends] - spec.pool_ratio + 1
             out[ends] = rotate(out[ends][:, None], spec.rope, firsts, last=spec.rotates_last)[:, 0]
         slots = torch.full_like(batch.slots, -1)
         slots[ends] = batch.slots[ends]
