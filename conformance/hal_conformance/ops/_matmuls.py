@@ -61,7 +61,7 @@ def extreme_sizes(draw: Draw) -> list[float]:
 
 
 def scale_rows(call: Call, name: str, row_sizes: list[float]) -> None:
-    factors = torch.tensor(row_sizes).repeat(call.tokens)[: call.tokens, None]
+    factors = torch.tensor(row_sizes).repeat(call.tokens)[: call.tokens].view(-1, *[1] * (call.inputs[name].dim() - 1))
     call.inputs[name] = (call.inputs[name] * factors).to(call.inputs[name].dtype)
 
 

@@ -20,7 +20,7 @@ from hal.core.types import Count, DType, Positive
 class HyperConnectionSpec(Spec["HyperConnection"]):
     """Add one sublayer's output to the n streams X, and take the next sublayer's input from them.
 
-    With an update y and its gains (post, M), X_j first becomes post_j * y + sum_i M_ij * X_i, rounded to `dtype`.
+    With an update y and its gains (post, M), X_j first becomes post_j * y + sum_i M_ij * X_i, which may be rounded.
     Then z = weight @ rms_norm(all n streams as one row), in parts of n, n and n * n. Each part is multiplied by its
     `scale`, and `bias` is added. From the parts, in float32:
 

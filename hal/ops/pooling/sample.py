@@ -19,6 +19,8 @@ _MOST_DECODED = 16  # sequences; a larger token count is timed as a prompt
 
 
 class PoolingSample(BatchSample[PoolingSpec]):
+    """With `saves_state`, a sequence's tail is saved to the slot after its own, at a length that its lengths decide."""
+
     pool_name = "state"
 
     @property
@@ -36,7 +38,10 @@ class PoolingSample(BatchSample[PoolingSpec]):
     def pools(self, sequences: Sequences, at_least: int = 0) -> Tensors:
         """Every slot holds its last owner's tail."""
         sequences.deal_blocks(self.random.rng)
-        return {"tail": self.rows(sequences.deal_state_slots(self.random.rng, at_least), *self.spec.tail_shape)}
+        slots = sequences.deal_state_slots(self.random.rng, at_least)
+        if self.spec.saves_state:
+            slots, sequences.state_slots = 2 * slots, [2 * slot for slot in sequences.state_slots or ()]
+        return {"tail": self.rows(slots, *self.spec.tail_shape)}
 
     def positions(self, tokens: int) -> Tensor | None:
         """Positions that the lengths do not give away, and that put no group's first token before 0."""
@@ -48,14 +53,12 @@ class PoolingSample(BatchSample[PoolingSpec]):
         return first + self.random.integers(end - first, tokens)
 
     def written(self, name: str, sequences: Sequences) -> tuple[Tensor, ...]:
-        ring = self.spec.tail_shape[0]
-        each = zip(sequences.state_slots or (), sequences.query_lens, sequences.kv_lens, strict=True)
-        places = [
-            (slot, token % ring)
-            for slot, new, length in each
-            for token in range(length - min(new, ring), length)
-            if slot >= 0
-        ]
+        ring, places = self.spec.tail_shape[0], []
+        for slot, new, length in zip(sequences.state_slots or (), sequences.query_lens, sequences.kv_lens, strict=True):
+            if slot >= 0:
+                places += [(slot, token % ring) for token in range(length - min(new, ring), length)]
+                saved = _save_lens(new, length) if self.spec.saves_state else 0
+                places += [(slot + 1, token % ring) for token in range(max(saved - ring, 0), saved)]
         return torch.tensor(places, dtype=torch.int64).view(-1, 2).unbind(1)
 
     def new_pool(self, op: Any, entries: int) -> PoolingState:
@@ -66,6 +69,13 @@ class PoolingSample(BatchSample[PoolingSpec]):
 
     def bind(self, op: Any, inputs: Tensors, *state: Any) -> partial[Any]:
         return partial(op, inputs["values"], inputs.get("gates"), *state)
+
+    def call(self, op: Any, inputs: Tensors, *state: Any, **keywords: Any) -> Tensors:
+        if self.spec.saves_state:
+            batch = state[1]
+            save_lens = _save_lens(batch.query_start.diff(), batch.kv_lens)
+            keywords |= {"save_lens": save_lens, "save_slots": batch.state_slots + 1}
+        return super().call(op, inputs, *state, **keywords)
 
     def result_names(self, inputs: Tensors) -> tuple[str, ...]:
         return ("rows", "slots")
@@ -102,3 +112,9 @@ class PoolingSample(BatchSample[PoolingSpec]):
 
     def comparable(self, result: Any) -> Tensor:
         return result[0]
+
+
+def _save_lens(query_lens: Any, kv_lens: Any) -> Any:
+    """Any length that the step reaches, or 0. For integers and for tensors, so that a graph can hold it."""
+    new = (kv_lens * 5 + kv_lens // 3) % (query_lens + 1)
+    return (kv_lens - query_lens + new) * (new > 0)
