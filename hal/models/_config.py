@@ -63,6 +63,9 @@ class Config(Fields):
     mup_enabled: bool = False
     residual_multiplier: Factor = 1.0
     logits_scaling: Factor = 1.0
+    logit_scale: Factor = 1.0
+    lm_head_bias: bool = False
+    norm_kind: Literal["rms", "layer", "biased_layer"] = "rms"
 
     hc_mult: Annotated[int, Field(ge=1, le=256)] = 1
     hc_sinkhorn_iters: Annotated[int, Field(ge=1, le=1024)] = 20
@@ -138,6 +141,8 @@ class Config(Fields):
     moe_intermediate_size: Size = 1
     shared_expert_intermediate_size: Number = 0
     n_shared_experts: Number | None = None
+    shared_expert_combination_strategy: Literal["sum", "average"] = "sum"
+    router_jitter_noise: Annotated[float, Field(ge=0)] = 0.0
     norm_topk_prob: bool | None = False
     routed_scaling_factor: float = 1.0
     scoring_func: str = "softmax"

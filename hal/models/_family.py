@@ -32,6 +32,8 @@ class Names:
     """By role. A layer has these norms and no others."""
     streams: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """By role, each hyper-connection, with `{}` for fn, base or scale. With no final one, a mean ends the model."""
+    other_norms: Mapping[str, str] = field(default_factory=dict)
+    """For some of those names, the one that transformers uses in memory."""
     query: tuple[str, ...] = ("self_attn.q_proj",)
     qk_norms: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
     attention_output: str = "self_attn.o_proj"
@@ -104,6 +106,8 @@ class Family:
     layer_type: Callable[[Config, int], str] = all_full
     """A layer's type, where the config lists none."""
     norm_offset: float = 0.0
+    parallel_branches: bool = False
+    """The mixer and the feed-forward read the same input."""
     streams: Literal["mixed", "unmixed", "gated"] | None = None
     """A residual of `hc_mult` streams: hyper-connections with or without their mixing matrix, or Qwen's gated form."""
 
@@ -115,8 +119,10 @@ class Family:
     output_bias: bool = True
     """Whether `attention_bias` reaches the output projection too."""
     sinks: bool = False
-    rope_layers: Literal["all", "sliding", "by_type"] = "all"
+    rope_layers: Literal["all", "sliding", "sliding_and_dense", "by_type"] = "all"
     """Which layers rotate. With "by_type", the config's rope_parameters hold a set for each type of layer."""
+    scales_rope: bool = True
+    """False where the family scales it in a way of its own, whatever type the config names."""
     rope_pairing: Literal["half", "adjacent"] = "half"
     mrope_section: tuple[int, int, int] | None = None
     mrope_interleaved: bool = True
@@ -124,6 +130,8 @@ class Family:
     indexer: IndexerStyle | None = None
 
     selection_bias: bool = False
+    own_routing: Literal["biased_logits", "sparse_mixer"] | None = None
+    """A rule of _runner/routing.py, in place of the router op."""
     float32_router: bool = False
     expert_bias: bool = False
     """The router and the routed experts have biases."""

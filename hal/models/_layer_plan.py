@@ -58,7 +58,7 @@ def plan_layers(config: Config, quant_of: QuantOf) -> list[LayerPlan]:
         indexer = _indexing(config, layer, mixer, plans)
         ops += ["index_query", "index_key"] if indexer == "own" else []
         quants = {op: quant_of([f"layers.{layer}.{name}" for name in modules[op]]) for op in ops}
-        plan = LayerPlan(mixer, feed_forward, layer_rope(config, layer, mixer), Quants(**quants), indexer)
+        plan = LayerPlan(mixer, feed_forward, layer_rope(config, layer, mixer, feed_forward), Quants(**quants), indexer)
         has_ngrams = layer + 1 in (config.ple_layer_ids or ())
         plans.append(plan._replace(has_ngrams=has_ngrams, heads=heads[layer] if heads else None))
     return plans

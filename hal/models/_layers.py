@@ -298,6 +298,11 @@ class LayerBuilder:
             ep_size=shard.ep_size,
             **self.common,
         )
+        if family.own_routing:
+            return {
+                "router_logits": self.linear(config.hidden_size, count, None).replace(dtype=torch.float32),
+                "moe": moe,
+            }
         return {"moe": moe}
 
 

@@ -13,7 +13,7 @@ _UNSCALED = ("default", "mrope")
 _SCALED = ("linear", "yarn", "llama3")
 
 
-def layer_rope(config: Config, layer: int, layer_type: str) -> RopeParameters | None:
+def layer_rope(config: Config, layer: int, layer_type: str, feed_forward: str) -> RopeParameters | None:
     """One layer's parameters, or None if it does not rotate."""
     style, thetas = config.family.rope_layers, config.layer_rope_theta
     if config.position_embedding_type != "rope":
@@ -21,6 +21,8 @@ def layer_rope(config: Config, layer: int, layer_type: str) -> RopeParameters | 
     if style == "sliding" and config.sliding_window is None:
         raise InvalidInput(f"the config's sliding_window is null; in {config.model_type}, only sliding layers rotate")
     if style == "sliding" and layer_type != SLIDING:
+        return None
+    if style == "sliding_and_dense" and layer_type != SLIDING and feed_forward != "dense":
         return None
     if style == "by_type":
         if layer_type not in config.rope_by_type:
@@ -36,7 +38,7 @@ def layer_rope(config: Config, layer: int, layer_type: str) -> RopeParameters | 
 def rope_gaps(config: Config, given: RopeParameters, head_dim: int) -> list[str]:
     """What of a layer's RoPE no spec can express."""
     family, gaps = config.family, []
-    if _kind(given) not in (*_UNSCALED, *_SCALED):
+    if _kind(given) not in _UNSCALED + (_SCALED if family.scales_rope else ()):
         gaps.append(f"RoPE scaling of type {brief(_kind(given))}")
     rotary_dim = _rotary_dim(config, given, head_dim)
     if rotary_dim != head_dim and "partial_rotary_factor" not in family.defaults:

@@ -127,7 +127,7 @@ def derive(config: Config, options: Options) -> ModelSpecs:
     head_quant = options.head_quant or (None if config.tie_word_embeddings else choice.stored(["lm_head"]))
     try:
         made: dict[LayerPlan, Specs] = {plan: builder.layer(plan) for plan in dict.fromkeys(plans)}
-        head = builder.linear(config.hidden_size, config.vocab_size, head_quant)
+        head = builder.linear(config.hidden_size, config.vocab_size, head_quant, config.lm_head_bias)
     except ValidationError as error:
         raise InvalidInput(f"the config describes an impossible {error.title}: {explain(error)}") from None
     if options.shard.ep_size > 1 and not config.num_experts:
@@ -140,7 +140,7 @@ def derive(config: Config, options: Options) -> ModelSpecs:
         max_position=max_position,
         tied_embeddings=config.tie_word_embeddings,
         embedding_scale=config.hidden_size**0.5 if config.mup_enabled else config.embedding_multiplier,
-        logit_scale=1 / config.logits_scaling,
+        logit_scale=config.logit_scale / config.logits_scaling,
         layers=tuple(dict(made[plan]) for plan in plans),
         final=builder.final() | {"head": head},
         ngram_elements=ngram_elements(config),

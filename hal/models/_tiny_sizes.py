@@ -46,6 +46,10 @@ _NGRAMS |= {"split_ngram_parts": 4, "eos_token_id": 7}
 SIZES: dict[str, dict[str, Any]] = {
     "afmoe": _MIXED | _WINDOW | {"global_attn_every_n_layers": 2, "route_scale": 1.5, "mup_enabled": True},
     "aria": _SMALL | {"intermediate_size": 48, "moe_num_experts": 6, "attention_bias": True, "pad_token_id": None},
+    "cohere2_moe": _OLMO
+    | _WINDOW
+    | {"head_dim": 32, "num_hidden_layers": 3, "first_k_dense_replace": 1, "sliding_window_pattern": 2}
+    | {"prefix_dense_intermediate_size": 80, "num_shared_experts": 2, "bos_token_id": None, "eos_token_id": None},
     "dots1": _GLM | _WINDOW | {"first_k_dense_replace": 1, "max_window_layers": 1},
     "ernie4_5_moe": _SMALL
     | {"num_hidden_layers": 3, "moe_layer_end_index": 1, "moe_num_experts": 6, "moe_k": 2}
@@ -65,6 +69,9 @@ SIZES: dict[str, dict[str, Any]] = {
     | {"head_dim": 32, "num_experts": 6, "moe_topk": [2, 2], "intermediate_size": 48, "pad_token_id": None}
     | {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 10.0, "alpha": 5.0, "factor": 1.0}},
     "hy_v3": _MIXED | {"attention_bias": True},
+    "kolibri1": _QWEN
+    | _WINDOW
+    | {"layer_types": ["sliding_attention", "full_attention"], "shared_expert_intermediate_size": 32},
     "laguna": _MIXED
     | _WINDOW
     | {"layer_types": ["full_attention", "sliding_attention"], "num_attention_heads_per_layer": [4, 8]}
@@ -88,6 +95,7 @@ SIZES: dict[str, dict[str, Any]] = {
     },
     "mixtral": _MIXTRAL | _WINDOW,
     "olmoe": _OLMO,
+    "phimoe": _MIXTRAL | _WINDOW | {"attention_bias": True, "lm_head_bias": True, "router_jitter_noise": 0.2},
     "qwen2_moe": _MIXED | _WINDOW | {"use_sliding_window": True, "shared_expert_intermediate_size": 32},
     "qwen3_5_moe": _QWEN | _DELTA | _HALF_MROPE | {"full_attention_interval": 2},
     "qwen3_moe": _MIXED | {"norm_topk_prob": True},

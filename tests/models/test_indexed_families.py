@@ -37,6 +37,8 @@ def test_chunks_may_end_anywhere_and_a_slot_may_be_used_again(cpu, tmp_path, fam
     [
         ("qwen4_moe", {"ple_layer_ids": [3, 1], "num_hidden_layers": 4, "ngram_size": 4, "eos_token_id": [7, 9]}),
         ("qwen4", {"indexer_compress_ratio": 1, "layer_types": ["full_attention"] * 2}),
+        ("cohere2_moe", {"rms_norm_eps": 1e-3, "expert_selection_fn": "sigmoid", "norm_topk_prob": False}),
+        ("cohere2_moe", {"shared_expert_combination_strategy": "sum", "prefix_dense_intermediate_size": None}),
         ("laguna", {"gating": "per-element"}),
         ("hunyuan_v1_moe", {"attention_bias": True}),
     ],

@@ -50,6 +50,20 @@ def _flint_layer_type(config: Config, layer: int) -> str:
     return FULL if layer < 2 or layer % 4 == 1 or layer == config.num_hidden_layers - 1 else SLIDING
 
 
+def _cohere_layer_type(config: Config, layer: int) -> str:
+    after_dense = layer - (config.first_k_dense_replace or 0)
+    return FULL if after_dense < 0 else _sliding_between_full(config, after_dense)
+
+
+def _cohere_fields(text: Mapping[str, Any]) -> dict[str, Any]:
+    fields = {"norm_kind": "rms"}
+    if text.get("rms_norm_eps") is None:
+        fields = {"norm_kind": "layer", "rms_norm_eps": text.get("layer_norm_eps", 1e-5)}
+    if text.get("prefix_dense_intermediate_size") is None:
+        fields["prefix_dense_intermediate_size"] = text.get("intermediate_size", 22528)
+    return fields | (RENORMALIZED if text.get("expert_selection_fn", "softmax") == "softmax" else {})
+
+
 def _hunyuan_fields(text: Mapping[str, Any]) -> dict[str, Any]:
     """Its published config repeats some numbers for each layer, and its "dynamic" RoPE is only a larger theta."""
     lists = {name: text.get(name) for name in ("num_experts", "moe_topk", "num_shared_expert")}
@@ -206,6 +220,28 @@ FAMILIES = {
         mixers=("compressed",),
         layer_type=lambda config, layer: "compressed",
         selection_bias=True,
+    ),
+    "cohere2_moe": Family(
+        sizes(256000, 8192, 40, 64, None, 8192, head_dim=128, rms_norm_eps=None, tie_word_embeddings=True)
+        | experts(8, 2, 22528, n_shared_experts=0, scoring_func="softmax", norm_topk_prob=True)
+        | window(4096, full_attention_interval=4, first_k_dense_replace=0, mlp_layer_types=None)
+        | {"attention_bias": False, "intermediate_size": None, "logit_scale": 0.0625, "norm_kind": "layer"}
+        | {"shared_expert_combination_strategy": "average"},
+        assumes={"prefix_dense_sliding_window_pattern": [1], "use_parallel_block": [True], "use_qk_norm": [False]},
+        spellings=SHARED_COUNT
+        | {
+            "moe_intermediate_size": ("intermediate_size",),
+            "intermediate_size": ("prefix_dense_intermediate_size",),
+            "scoring_func": ("expert_selection_fn",),
+            "full_attention_interval": ("sliding_window_pattern",),
+        },
+        restated=_cohere_fields,
+        names=Names(norms={"input_norm": "input_layernorm"}),
+        mixers=(FULL, SLIDING),
+        layer_type=_cohere_layer_type,
+        parallel_branches=True,
+        rope_layers="sliding_and_dense",
+        rope_pairing="adjacent",
     ),
     "dots1": replace(
         _BIASED_SIGMOID,
@@ -368,6 +404,28 @@ FAMILIES = {
         selection_bias=True,
         float32_router=True,
     ),
+    "kolibri1": Family(
+        sizes(128000, 2560, 50, 48, 4, 262144, head_dim=128)
+        | experts(384, 6, 512, shared_expert_intermediate_size=512, norm_topk_prob=False)
+        | window(513),
+        fixed=SIGMOID | {"full_attention_interval": 5},
+        spellings=EITHER_COUNT,
+        names=Names(
+            norms={
+                "input_norm": "input_layernorm",
+                "mixer_output_norm": "post_attn_norm",
+                "post_norm": "post_attention_layernorm",
+                "feed_forward_output_norm": "post_ffn_norm",
+            },
+            other_norms={"post_attn_norm": "post_self_attn_layernorm", "post_ffn_norm": "post_mlp_layernorm"},
+            selection_bias=("moe.router.expert_bias", "mlp.gate.e_score_correction_bias"),
+        ),
+        mixers=(FULL, SLIDING),
+        layer_type=_sliding_between_full,
+        qk_norm="per_head",
+        rope_layers="sliding",
+        own_routing="biased_logits",
+    ),
     "laguna": Family(
         sizes(100352, 2048, 40, 48, 8, 131072, head_dim=128, attention_bias=False, partial_rotary_factor=None)
         | experts(256, 8, 512, shared_expert_intermediate_size=512, routed_scaling_factor=1.0)
@@ -483,6 +541,18 @@ FAMILIES = {
         | experts(64, 8, 2048, norm_topk_prob=False),
         spellings=NO_DENSE_SIZE,
         qk_norm="across_heads",
+    ),
+    "phimoe": Family(
+        sizes(32064, 4096, 32, 32, 8, 131072, rms_norm_eps=1e-5, rope_theta=1e6, sliding_window=None)
+        | experts(16, 2, 6400, router_jitter_noise=0.01, attention_bias=False, lm_head_bias=False),
+        fixed={"norm_kind": "biased_layer", "num_experts_per_tok": 2},
+        assumes={"num_experts_per_tok": [2]},
+        spellings=NO_DENSE_SIZE | {"num_experts": ("num_local_experts",)},
+        names=replace(MIXTRAL_NAMES, router=("block_sparse_moe.gate", "mlp.router")),
+        mixers=(FULL, SLIDING),
+        layer_type=_sliding_if_on,
+        scales_rope=False,
+        own_routing="sparse_mixer",
     ),
     "qwen2_moe": Family(
         sizes(151936, 2048, 24, 16, 16, 32768, attention_bias=True)

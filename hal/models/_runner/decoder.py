@@ -32,7 +32,11 @@ _FEED_FORWARDS: dict[str, Block] = {"moe": SparseBlock, "mlp": DenseBlock}
 class Layer:
     def __init__(self, load: Loader, name: str, specs: Specs, whole: Specs) -> None:
         def norm(role: str) -> hal.Norm | None:
-            return load.norm(f"{name}.{load.family.names.norms[role]}", specs[role]) if role in specs else None
+            if role not in specs:
+                return None
+            published = load.family.names.norms[role]
+            spellings = published, load.family.names.other_norms.get(published, published)
+            return load.residual_norm(load.checkpoint.choose(name, spellings), specs[role])
 
         def block(kinds: dict[str, Block]) -> Any:
             (role,) = kinds.keys() & specs.keys()
@@ -47,7 +51,7 @@ class Layer:
         self.post_norm = norm("post_norm")
         self.feed_forward = block(_FEED_FORWARDS)
         self.feed_forward_output_norm = norm("feed_forward_output_norm")
-        self.ranks = load.ranks
+        self.ranks, self.is_parallel = load.ranks, load.family.parallel_branches
 
     def new_cache(self, num_blocks: int, num_slots: int) -> Any:
         cache = self.mixer.new_cache(num_blocks, num_slots)
@@ -65,9 +69,10 @@ class Layer:
                 self.ngrams(streams.updated(x, residual), handover.token_ids, ngram_state, batch)
             )
         is_sparse = getattr(self.mixer, "indexer", None) is not None
-        x = self.ranks.sum(self.mixer(x, cache, batch, handover) if is_sparse else self.mixer(x, cache, batch))
-        if self.mixer_output_norm is not None:
-            x = self.mixer_output_norm(x)
+        mixed = self.ranks.sum(self.mixer(x, cache, batch, handover) if is_sparse else self.mixer(x, cache, batch))
+        if self.is_parallel:
+            return mixed + self.feed_forward(x), residual
+        x = mixed if self.mixer_output_norm is None else self.mixer_output_norm(mixed)
         x, residual = add_and_norm(self.post_norm, x, residual, self.feed_forward_streams)
         x = self.feed_forward(x)
         if self.feed_forward_output_norm is not None:

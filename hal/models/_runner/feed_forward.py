@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from torch import Tensor
 import hal
 from hal.models._family import Network
 from hal.models._runner.loader import Loader, Rows, Specs
+from hal.models._runner.routing import by_biased_logits, by_sparse_mixer
 from hal.models._stored_quant.matrix import StoredMatrix
 
 
@@ -26,6 +29,11 @@ class SparseBlock:
         tensors, shared = {"router_weight": unquantised(router, count)}, None
         if spec.has_logit_bias:
             tensors["logit_bias"] = load.vector(f"{router}.bias", count)
+        self.logits: Any = None
+        self.choose = None
+        if "router_logits" in specs:
+            self.logits = load.backend.build(specs["router_logits"], weight=tensors["router_weight"].float())
+            self.choose = _own_rule(load, layer, spec.router)
         if spec.router.has_selection_bias:
             bias = stored.choose(layer, names.selection_bias)
             shape = (1, count) if stored.peek(bias).dim() == 2 else (count,)  # ERNIE's is one row
@@ -39,9 +47,12 @@ class SparseBlock:
                 tensors["shared_gate"] = unquantised(f"{layer}.mlp.shared_expert_gate", 1)[0]
         self.moe = load.moe(f"{layer}.moe", specs["moe"], _routed(load, experts, spec.experts, own), shared, **tensors)
         self.exchange = load.ranks.exchange
+        self.averages = shared is not None and load.config.shared_expert_combination_strategy == "average"
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.moe(x, exchange=self.exchange)
+        routing = self.choose(self.logits(x.float())) if self.choose else None
+        out = self.moe(x, routing=routing, exchange=self.exchange)
+        return out / 2 if self.averages else out
 
 
 class DenseBlock:
@@ -58,6 +69,13 @@ class DenseBlock:
     def __call__(self, x: Tensor) -> Tensor:
         weights, ids = x.new_ones(len(x), 1, dtype=torch.float32), x.new_zeros(len(x), 1, dtype=torch.int32)
         return self.ranks.sum(self.expert(x, weights, ids))
+
+
+def _own_rule(load: Loader, layer: str, router: hal.RouterSpec) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    if load.family.own_routing == "sparse_mixer":
+        return partial(by_sparse_mixer, margin=2 * load.config.router_jitter_noise)
+    bias = load.vector(load.checkpoint.choose(layer, load.family.names.selection_bias), router.num_experts)
+    return partial(by_biased_logits, bias=bias.float(), top_k=router.top_k, renormalize=router.renormalize)
 
 
 def _stored_network(load: Loader, layer: str, spellings: Sequence[Network]) -> Network:

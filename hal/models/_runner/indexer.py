@@ -48,10 +48,11 @@ class Indexer:
         self.key = load.projection(f"{layer}.index_key", specs["index_key"], [key])
         self.weights, self.gate = unquantised("index_weights", style.weights), unquantised("index_gate", style.gate)
         self.query_norm = norm("index_query_norm", style.query_norm)
-        self.key_norm = norm("index_key_norm", style.key_norm)
-        self.key_bias = None
-        if style.key_norm_kind == "layer":
-            self.key_bias = load.vector(f"{module(style.key_norm)}.bias", spec.head_dim).to(load.dtype)
+        self.key_norm: Any = (
+            load.layer_norm(module(style.key_norm), specs["index_key_norm"], has_bias=True)
+            if style.key_norm_kind == "layer"
+            else norm("index_key_norm", style.key_norm)
+        )
 
         self.pooling: Any = None
         if pooling := specs.get("index_pooling"):
@@ -91,11 +92,7 @@ class Indexer:
         return self._rotated(self._normed(k), positions), slots
 
     def _normed(self, k: Tensor) -> Tensor:
-        if self.key_norm is None:
-            return k
-        if self.key_bias is None:
-            return self.key_norm(k)
-        return self.key_norm(k - k.mean(1, keepdim=True)) + self.key_bias  # a LayerNorm
+        return self.key_norm(k) if self.key_norm else k
 
     def _rotated(self, x: Tensor, positions: Tensor) -> Tensor:
         return self.rotation(x, positions) if self.rotation else x

@@ -79,7 +79,7 @@ def load(
         specs=replace(specs, tied_embeddings=tied),
         embeddings=table,
         layers=[],
-        norm=loader.norm(config.family.names.final_norm, specs.final["final_norm"])
+        norm=loader.residual_norm(config.family.names.final_norm, specs.final["final_norm"])
         if "final_norm" in specs.final
         else None,
         head=head,
@@ -108,13 +108,14 @@ def _calibration_sample(tokens: Sequence[int], config: Config, options: Options,
 def _head(load: Loader, specs: ModelSpecs, embeddings: Tensor) -> tuple[hal.Linear, bool]:
     """The head, and whether it shares the embeddings. Merged fine-tunes store their own behind a stale tie flag."""
     spec = specs.final["head"]
+    bias = load.vector("lm_head.bias", len(embeddings)) if spec.has_bias else None
     if not specs.tied_embeddings or load.checkpoint.holds("lm_head"):
         stored = load.checkpoint.matrix("lm_head", *embeddings.shape)
         if not (specs.tied_embeddings and torch.equal(stored.floats().to(embeddings), embeddings)):
-            return load.projection("head", spec, [stored]), False
+            return load.projection("head", spec, [stored], bias=bias), False
     if load.quantize:  # the embeddings stay in float beside it
-        return load.projection("head", spec, [StoredMatrix.of_floats(embeddings)]), False
-    return load.backend.build(spec, weight=embeddings), True
+        return load.projection("head", spec, [StoredMatrix.of_floats(embeddings)], bias=bias), False
+    return load.backend.build(spec, weight=embeddings, bias=bias), True
 
 
 def _add_layers(decoder: Decoder, load: Loader, whole: ModelSpecs, sample: list[int], progress: Progress) -> None:

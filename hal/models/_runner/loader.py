@@ -18,6 +18,7 @@ from hal.models._config import Config
 from hal.models._family import Family
 from hal.models._layers import column_block
 from hal.models._runner.checkpoint import Checkpoint
+from hal.models._runner.layer_norm import LayerNorm
 from hal.models._runner.ranks import Ranks
 from hal.models._stored_quant.matrix import StoredMatrix, common_format
 
@@ -54,6 +55,15 @@ class Loader:
 
     def norm(self, module: str, spec: hal.NormSpec) -> hal.Norm:
         return self.backend.build(spec, weight=self.vector(f"{module}.weight", spec.size))
+
+    def layer_norm(self, module: str, spec: hal.NormSpec, has_bias: bool) -> LayerNorm:
+        bias = self.vector(f"{module}.bias", spec.size).to(self.dtype) if has_bias else None
+        return LayerNorm(self.norm(module, spec), bias)
+
+    def residual_norm(self, module: str, spec: hal.NormSpec) -> Any:
+        """One of the norms between branches, of the model's kind."""
+        kind = self.config.norm_kind
+        return self.norm(module, spec) if kind == "rms" else self.layer_norm(module, spec, kind == "biased_layer")
 
     def projection(self, name: str, spec: hal.LinearSpec | hal.QKVSpec, rows: Rows, **vectors: Tensor | None) -> Any:
         quant, as_stored = self._quant(name, spec.quant, [rows])
