@@ -4,6 +4,7 @@
 // tile of keys gets a softmax of its own. A part merges its tiles in order, and the result merges the parts in order.
 // Tiles and parts sit at fixed positions in the sequence, so a row's bits depend on nothing but its query and keys:
 // not on the batch, the chunking, the layout, the threads, nor on whether they ran side by side (split-KV).
+// With indices, a query's chosen keys stand for its sequence, in rising order.
 #include "attention_worker.h"
 
 namespace hal::attention {
@@ -85,13 +86,17 @@ template <class T> int run(const Call& call, int64_t threads) {
 
 HAL_EXPORT int hal_attention(const Plan* plan, int64_t tokens, const void* q, int64_t q_row, int64_t q_column,
                              int64_t sequences, const int32_t* query_start, const int32_t* kv_lens,
-                             const int32_t* block_table, int64_t table_width, void* out, HAL_CACHE_PARAMETERS,
+                             const int32_t* block_table, int64_t table_width, const int32_t* indices,
+                             int64_t index_row, int64_t index_column, void* out, float* lse, HAL_CACHE_PARAMETERS,
                              int64_t threads) {
   const Batch batch{query_start, kv_lens, sequences, tokens};
-  const Call call{*plan, batch, HAL_CACHE, block_table, table_width, {q, q_row, q_column}, out};
+  const Heads queries{q, q_row, q_column}, chosen{indices, index_row, index_column};
+  const Call call{*plan, batch, HAL_CACHE, block_table, table_width, queries, chosen, out, lse};
   if (const int status = call.check()) return status;
-  const int64_t row_bytes = plan->heads * plan->cache.head_dim * element_size(plan->cache.dtype);
-  batch.clear_other_rows(out, row_bytes, [&](int64_t i) { return !batch[i].is_padding(); });
+  const int64_t row_bytes = plan->heads * plan->cache.value_dim * element_size(plan->cache.dtype);
+  auto is_run = [&](int64_t i) { return !batch[i].is_padding(); };
+  batch.clear_other_rows(out, row_bytes, is_run);
+  if (lse) batch.clear_other_rows(lse, plan->heads * sizeof(float), is_run);
   if (plan->cache.stored == kE4M3) return run<e4m3>(call, threads);
   if (plan->cache.stored == kInt8) return run<int8_t>(call, threads);
   return with_float_type(plan->cache.dtype, [&](auto type) { return run<decltype(type)>(call, threads); });

@@ -1,6 +1,8 @@
 // One call of attention: its checks, and how its work is cut into jobs.
 #pragma once
 
+#include <numeric>
+
 #include "attention_pages.h"
 
 namespace hal::attention {
@@ -9,8 +11,8 @@ namespace hal::attention {
 struct Plan {
   CacheForm cache;
   const float* sinks;
-  int64_t heads, causal, window;  // 0 is no window
-  double scale, softcap;          // 0 is no cap
+  int64_t heads, causal, window, chunk, top_k, index_span;  // 0 is no window, no chunk, no indices
+  double scale, softcap;                                    // 0 is no cap
 };
 
 constexpr int64_t kPartKeys = 8 * kTileKeys;
@@ -28,8 +30,12 @@ struct Call {
   const int32_t* block_table;
   int64_t table_width;
   Heads q;
+  Heads indices;  // [tokens, KV heads, top_k] of int32
   void* out;
-  int64_t group = plan.heads / plan.cache.kv_heads, width = round_up(plan.cache.head_dim, kLanes);
+  float* lse;  // null if it is not wanted
+  int64_t group = plan.heads / plan.cache.kv_heads;
+  int64_t query_width = round_up(plan.cache.head_dim, kLanes), width = round_up(plan.cache.value_dim, kLanes);
+  int64_t run = plan.top_k ? std::gcd(plan.index_span, plan.cache.block_size) : plan.cache.block_size;  // see KeyMap
 
   // Calls `body(Row{})` with the element type of q and the result, which is the cache's unless that holds codes.
   template <class T, class Body> HAL_INLINE void with_row_type(Body body) const {
@@ -40,8 +46,32 @@ struct Call {
   // The keys that some query among `tokens` of a sequence sees.
   Range seen(const Sequence& sequence, Range tokens) const {
     if (!plan.causal) return {0, sequence.keys};
-    const int64_t prefix = sequence.keys - sequence.queries;
-    return {plan.window ? std::max<int64_t>(prefix + tokens.first + 1 - plan.window, 0) : 0, prefix + tokens.last};
+    const int64_t prefix = sequence.keys - sequence.queries, own = prefix + tokens.first;
+    const int64_t first = plan.chunk ? own / plan.chunk * plan.chunk : 0;
+    return {plan.window ? std::max(own + 1 - plan.window, first) : first, prefix + tokens.last};
+  }
+
+  // A bound on what `choose` returns.
+  Range choosable(const Sequence& sequence, int64_t token) const {
+    const Range keys = seen(sequence, {token, token + 1});
+    return {0, std::min(plan.top_k * plan.index_span, keys.last - keys.first / run * run)};
+  }
+
+  // Lists, in order, the runs that a query's indices name and its masks leave. Only the first and the last can be
+  // partly hidden, so the keys that it sees are one range of them. `sorted` has room for top_k.
+  Range choose(const Sequence& sequence, int64_t token, int64_t head, int32_t* sorted, int32_t* runs) const {
+    const Range keys = seen(sequence, {token, token + 1}), whole{keys.first / run * run, keys.last};
+    const int64_t span = plan.index_span;
+    const int32_t* const given = indices.at<int32_t>(sequence.first_row + token, head);
+    auto named = [&](int64_t index) { return whole & Range{index * span, (index + 1) * span}; };
+    int32_t* end = std::copy_if(given, given + plan.top_k, sorted, [&](int64_t i) { return named(i).size() > 0; });
+    if (!std::is_sorted(sorted, end)) std::sort(sorted, end);
+    end = std::unique(sorted, end);
+    int64_t count = 0;
+    for (const int32_t* index = sorted; index < end; index++)
+      for (auto [key, last] = named(*index); key < last; key += run) runs[count++] = int32_t(key);
+    if (!count) return {0, 0};
+    return {std::max<int64_t>(keys.first - runs[0], 0), (count - 1) * run + std::min(keys.last - runs[count - 1], run)};
   }
 
   // Calls `body(index, token of the sequence, query head)` for some rows of each of some KV heads.
@@ -57,7 +87,7 @@ struct Call {
 
   // Blocks that no query sees are neither checked nor read: an engine may have freed them.
   int check() const {
-    if (!cache.has_memory(plan.cache) || !block_table || !q.data || !out) return kNoMemory;
+    if (!cache.has_memory(plan.cache) || !block_table || !q.data || !out || (plan.top_k && !indices.data)) return kNoMemory;
     if (const int status = batch.check()) return status;
     const int64_t block_size = plan.cache.block_size;
     for (int64_t i = 0; i < batch.sequences; i++) {
@@ -89,8 +119,21 @@ struct Job {
   int64_t work() const { return heads.size() * (rows.size() + 2) * keys.size(); }
 };
 
+// Each query has keys of its own, so only the heads that share a KV head make a job together.
+template <class Body> void for_each_sparse_job(const Call& call, Body body) {
+  const int64_t step = ceil_div(call.group, ceil_div(call.group, kSmallBlockRows));
+  for (int64_t i = 0; i < call.batch.sequences; i++) {
+    const Sequence sequence = call.batch[i];
+    for (int64_t head = 0; !sequence.is_padding() && head < call.plan.cache.kv_heads; head++)
+      for (int64_t token = sequence.queries - 1; token >= 0; token--)
+        for (int64_t first = token * call.group, end = first + call.group; first < end; first += step)
+          body(Job{i, {head, head + 1}, {first, std::min(first + step, end)}, call.choosable(sequence, token)});
+  }
+}
+
 // Calls `body(job)` for each job: about four a thread, a head's longest first so that threads end together.
 template <class Body> void for_each_job(const Call& call, int64_t threads, Body body) {
+  if (call.plan.top_k) return for_each_sparse_job(call, body);
   const CacheForm& form = call.plan.cache;
   int64_t tiles = 0;
   for (int64_t i = 0; i < call.batch.sequences; i++)
@@ -98,7 +141,7 @@ template <class Body> void for_each_job(const Call& call, int64_t threads, Body 
       tiles += units_of(call.seen(sequence, {0, sequence.queries}), kTileKeys).size();
   // One job for all heads leaves only sequences and tiles to keep the threads busy.
   const bool joins_heads =
-      is_token_major(form, call.cache.k) && is_token_major(form, call.cache.v) && tiles > 4 * (threads - 1);
+      is_token_major(form, call.cache.k) && is_token_major(form.of_values(), call.cache.v) && tiles > 4 * (threads - 1);
   const int64_t rows_each = call.batch.tokens * call.plan.heads / (threads == 1 ? 1 : 4 * threads);
   const int64_t most_rows = std::clamp(round_up(rows_each, kTileRows), kSmallBlockRows, kMostRows);
   // Threads that would have no tile take some of a tile's few rows, though each then reads it.

@@ -22,32 +22,46 @@ inline bool is_token_major(const CacheForm& form, const Pool& pool) {
          pool.token_stride == form.kv_heads * form.head_dim;
 }
 
+// Where a job's keys are. Each `run` of them lies together in one block. With `chosen`, which holds the first key of
+// each run, they are a selection from the sequence, numbered as if nothing lay between them.
+struct KeyMap {
+  const int32_t *table, *chosen;
+  int64_t run;
+};
+
 template <class T> class Pages {
  public:
   using Word = WordOf<T>;
   static constexpr int64_t kDepth = kStepDepth<T>, kColumns = kDepth * kLanes;  // that one step of the product reads
 
   // Whether the product can read a pool as it lies: it wants K as [dim, key] and V as [key, dim], in whole steps.
-  static bool keys_are_direct(const CacheForm& form, const Pool& k) {
-    return k.token_stride == 1 && form.block_size % kColumns == 0 && form.head_dim % kDepth == 0;
+  static bool keys_are_direct(const CacheForm& form, const Pool& k, int64_t run) {
+    return k.token_stride == 1 && run % kColumns == 0 && form.head_dim % kDepth == 0;
   }
   static bool values_are_direct(const CacheForm& form, const Pool& v) {
-    return v.dim_stride == 1 && form.head_dim % kColumns == 0;
+    return v.dim_stride == 1 && form.value_dim % kColumns == 0;
   }
 
   // `heads` are one, or all of a token-major pool.
-  Pages(const CacheForm& form, const Pool& pool, const int32_t* table, Range heads)
-      : pool_(pool), table_(table), heads_(heads), size_(form.head_dim), block_size_(form.block_size) {}
+  Pages(const CacheForm& form, const Pool& pool, const KeyMap& map, Range heads)
+      : pool_(pool),
+        table_(map.table),
+        chosen_(map.chosen),
+        heads_(heads),
+        size_(form.head_dim),
+        block_size_(form.block_size),
+        run_(map.run) {}
 
   const T* at(int64_t key, int64_t head) const {
-    return pool_.at<T>(table_[uint32_t(key) / block_size_], uint32_t(key) % block_size_, head);
+    const uint32_t index = in_sequence(key);
+    return pool_.at<T>(table_[index / block_size_], index % block_size_, head);
   }
 
-  // Calls `body(run)` for each part of `keys` that lies in one block.
+  // Calls `body(run)` for each part of `keys` that lies together in one block.
   template <class Body> HAL_INLINE void for_each_run(Range keys, Body body) const {
-    int64_t end = keys.first - uint32_t(keys.first) % block_size_;
+    int64_t end = keys.first - uint32_t(keys.first) % run_;
     for (int64_t key = keys.first; key < keys.last; key = end)
-      body(Range{key, std::min(end += block_size_, keys.last)});
+      body(Range{key, std::min(end += run_, keys.last)});
   }
 
   // Lists the memory of `keys`; none if no axis is contiguous.
@@ -113,7 +127,7 @@ template <class T> class Pages {
   // Writes [dim, key - origin] in words, from the start of a strip. The columns beside `keys` hold anything.
   void pack_keys(Range keys, int64_t head, int64_t origin, const Strips<Word> to) const {
     const int64_t size = size_, stride = pool_.dim_stride, words = ceil_div(size, kDepth);
-    const bool whole_vectors = pool_.token_stride == 1 && block_size_ % kLanes == 0;
+    const bool whole_vectors = pool_.token_stride == 1 && run_ % kLanes == 0;
     const int64_t first = origin + (keys.first - origin) / kStrip * kStrip;
     for (int64_t key = first; key < round_up(keys.last, kColumns); key += kLanes) {
       Word* const out = to.at(0, key - origin);
@@ -148,8 +162,11 @@ template <class T> class Pages {
   }
 
  private:
+  HAL_INLINE uint32_t in_sequence(uint32_t key) const { return chosen_ ? chosen_[key / run_] + key % run_ : key; }
+
   const float* scales_at(int64_t key, int64_t head) const {
-    return pool_.scales.at(table_[uint32_t(key) / block_size_], uint32_t(key) % block_size_, head);
+    const uint32_t index = in_sequence(key);
+    return pool_.scales.at(table_[index / block_size_], index % block_size_, head);
   }
 
   template <class Element> __attribute__((noinline)) static Vec gather(int64_t count, Element element) {
@@ -191,10 +208,10 @@ template <class T> class Pages {
   }
 
   const Pool pool_;
-  const int32_t* const table_;
+  const int32_t *const table_, *const chosen_;
   const Range heads_;
   const int64_t size_;
-  const uint32_t block_size_;  // narrow, because 32-bit division is much the faster on older processors
+  const uint32_t block_size_, run_;  // narrow, because 32-bit division is much the faster on older processors
   int64_t offsets_[kTileKeys];
 };
 

@@ -107,15 +107,16 @@ class Softmax {
     }
   }
 
-  // `sink` is one more score, with no value; -inf for none.
-  template <class T> void finish(int64_t row, float sink, T* out, int64_t size) const {
-    float total = reduce_sum(load(weights(row))), own = 1;
+  // `sink` is one more score, with no value; -inf for none. `lse`, unless null, gets the natural log-sum-exp.
+  template <class T> void finish(int64_t row, float sink, T* out, int64_t size, float* lse) const {
+    float total = reduce_sum(load(weights(row))), own = 1, highest = peak(row);
     if (sink != -kInf) {
-      const float highest = std::max(peak(row), sink);
+      highest = std::max(highest, sink);
       own = weight_of(splat(peak(row) - highest))[0];
       total = total * own + weight_of(splat(sink - highest))[0];
     }
-    const float factor = own / total, *const sums = values(row);
+    if (lse) *lse = float((double(highest) + __builtin_log2f(total)) / kLog2E);
+    const float factor = total == 0 ? 0 : own / total, *const sums = values(row);
     for (int64_t i = 0; i < size; i += kLanes) store(out + i, load(sums + i) * factor, size - i);
   }
 

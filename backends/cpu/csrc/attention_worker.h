@@ -8,7 +8,7 @@ namespace hal::attention {
 // Where one thread keeps what, in floats or words.
 template <class T> class Workspace {
  public:
-  int64_t queries = 0, total = 0, part = 0, tile = 0, scores = 0, keys = 0, values = 0, size = 0;
+  int64_t queries = 0, total = 0, part = 0, tile = 0, scores = 0, keys = 0, values = 0, sorted = 0, runs = 0, size = 0;
 
   explicit Workspace(const Call& call) : call_(call) {}
 
@@ -18,22 +18,26 @@ template <class T> class Workspace {
     packs_ |= packs;
     rows_ = std::max(rows_, job.all_rows());
     tile_rows_ = std::max(tile_rows_, packs ? kTileRows : job.all_rows());
+    if (call_.plan.top_k) runs_ = std::max(runs_, ceil_div(job.keys.last, call_.run));
 
     auto take = [&](int64_t count) { return std::exchange(size, size + round_up(count, 16)); };
     size = 0;
-    queries = take(rows_ * call_.width);
+    queries = take(rows_ * call_.query_width);
     total = take(rows_ * Softmax::row_floats(call_.width));
     part = take(rows_ * Softmax::row_floats(call_.width));
     tile = take(tile_rows_ * Softmax::row_floats(call_.width));
     scores = take(tile_rows_ * kTileKeys);
-    keys = take(packs_ || !Pages<T>::keys_are_direct(form, call_.cache.k) ? form.head_dim * kTileKeys : 0);
+    const bool packs_keys = packs_ || !Pages<T>::keys_are_direct(form, call_.cache.k, call_.run);
+    keys = take(packs_keys ? form.head_dim * kTileKeys : 0);
     const bool packs_values = packs_ || !Pages<T>::values_are_direct(form, call_.cache.v);
-    values = take(packs_values ? round_up(form.head_dim, kStrip) * kTileKeys : 0);
+    values = take(packs_values ? round_up(form.value_dim, kStrip) * kTileKeys : 0);
+    sorted = take(call_.plan.top_k);
+    runs = take(runs_);
   }
 
  private:
   const Call& call_;
-  int64_t rows_ = 0, tile_rows_ = 0;
+  int64_t rows_ = 0, tile_rows_ = 0, runs_ = 0;
   bool packs_ = false;
 };
 
@@ -53,11 +57,13 @@ template <class T> class Totals {
       if (part != parts.first) total_.merge(part_, job.all_rows());
     }
     const Plan& plan = call_.plan;
-    const int64_t size = plan.cache.head_dim, first_row = call_.batch[job.sequence].first_row;
+    const int64_t size = plan.cache.value_dim, first_row = call_.batch[job.sequence].first_row;
     call_.for_each_row(job.heads, job.rows, [&](int64_t row, int64_t token, int64_t head) {
       call_.with_row_type<T>([&](auto type) {
-        auto* const out = static_cast<decltype(type)*>(call_.out) + ((first_row + token) * plan.heads + head) * size;
-        total_.finish(row, plan.sinks ? float(plan.sinks[head] * kLog2E) : -kInf, out, size);
+        const int64_t place = (first_row + token) * plan.heads + head;
+        total_.finish(row, plan.sinks ? float(plan.sinks[head] * kLog2E) : -kInf,
+                      static_cast<decltype(type)*>(call_.out) + place * size, size,
+                      call_.lse ? call_.lse + place : nullptr);
       });
     });
   }
@@ -79,7 +85,7 @@ template <class T> class Worker {
         steps_(ceil_div(size_, kDepth)),
         scale_(call.plan.softcap ? call.plan.scale / call.plan.softcap : call.plan.scale * kLog2E),
         few_rows_(job.rows.size() <= kFewRows),
-        direct_k_(few_rows_ && Pages<T>::keys_are_direct(call.plan.cache, call.cache.k)),
+        direct_k_(few_rows_ && Pages<T>::keys_are_direct(call.plan.cache, call.cache.k, call.run)),
         direct_v_(few_rows_ && Pages<T>::values_are_direct(call.plan.cache, call.cache.v)),
         dim_offsets_(dim_offsets),
         queries_(reinterpret_cast<Word*>(memory + at.queries)),
@@ -87,22 +93,29 @@ template <class T> class Worker {
         packed_k_(Strips<Word>::packed(reinterpret_cast<Word*>(memory + at.keys), steps_)),
         packed_v_(Strips<Word>::packed(reinterpret_cast<Word*>(memory + at.values), kTileKeys / kDepth)),
         tile_(memory + at.tile, call.width),
-        k_(call.plan.cache, call.cache.k, call.block_table + job.sequence * call.table_width, job.heads),
-        v_(call.plan.cache, call.cache.v, call.block_table + job.sequence * call.table_width, job.heads),
+        k_(call.plan.cache, call.cache.k, key_map(memory + at.runs), job.heads),
+        v_(call.plan.cache.of_values(), call.cache.v, key_map(memory + at.runs), job.heads),
         stage_keys_(job.heads.size() > 1 ? kSliceKeys : kIsCode<T> ? kTileKeys : 2 * kSliceKeys) {
-    const int64_t first = walk.first / stage_keys_ * stage_keys_;
-    if (few_rows_) list(k_, {first, first + stage_keys_}).fetch_now();
     const Sequence sequence = call.batch[job.sequence];
+    if (call.plan.top_k) {
+      int32_t* const lists = reinterpret_cast<int32_t*>(memory);
+      const int64_t token = job.rows.first / call.group;
+      walk_ = walk & call.choose(sequence, token, job.heads.first, lists + at.sorted, lists + at.runs);
+    }
+    const int64_t first = walk_.first / stage_keys_ * stage_keys_;
+    if (few_rows_) list(k_, {first, first + stage_keys_}).fetch_now();
     call.for_each_row(job.heads, job.rows, [&](int64_t row, int64_t token, int64_t head) {
       call.with_row_type<T>([&](auto type) {
-        take_query(call.q.at<decltype(type)>(sequence.first_row + token, head), queries_ + row * call.width);
+        take_query(call.q.at<decltype(type)>(sequence.first_row + token, head), queries_ + row * call.query_width);
       });
-      seen_[row] = call.seen(sequence, {token, token + 1});
+      seen_[row] = call.plan.top_k ? walk_ : call.seen(sequence, {token, token + 1});
     });
   }
 
   // Merges the softmax of each tile of `keys` into `softmax`.
   void attend(Range keys, const Softmax& softmax) {
+    keys = keys & walk_;
+    if (keys.size() <= 0) return;
     for (origin_ = keys.first / kTileKeys * kTileKeys; origin_ < keys.last; origin_ += kTileKeys) {
       keys_ = keys & Range{origin_, origin_ + kTileKeys};
       if (!direct_k_) k_.locate(keys_);
@@ -134,6 +147,11 @@ template <class T> class Worker {
     int64_t head;
     float values[kIsCode<T> ? kTileKeys : 1] = {};
   };
+
+  KeyMap key_map(const float* runs) const {
+    const int32_t* const chosen = call_.plan.top_k ? reinterpret_cast<const int32_t*>(runs) : nullptr;
+    return {call_.block_table + job_.sequence * call_.table_width, chosen, call_.run};
+  }
 
   template <class Row> HAL_INLINE void take_query(const Row* q, Word* to) const {
     if constexpr (kDepth == 2) {  // scaling it would round it, so the scores are scaled instead
@@ -211,18 +229,19 @@ template <class T> class Worker {
   }
 
   void score_in_place(const Block& block, Range span, Ahead ahead) const {
+    const int64_t stride = call_.query_width;
     k_.for_each_run(span, [&](Range run) {
-      multiply({block.rows.size(), run.size(), steps_}, queries_ + block.rows.first * call_.width, call_.width,
-                  ScatteredRows<T>{k_.at(run.first, block.head), dim_offsets_}, scores_at(block, run.first), 0,
-                  ahead.part(run.first - span.first, run.last - span.first, span.size()));
+      multiply({block.rows.size(), run.size(), steps_}, queries_ + block.rows.first * stride, stride,
+               ScatteredRows<T>{k_.at(run.first, block.head), dim_offsets_}, scores_at(block, run.first), 0,
+               ahead.part(run.first - span.first, run.last - span.first, span.size()));
     });
   }
 
   // `origin` is the key in the first packed column.
   void score_packed(const Block& block, Range span, int64_t origin, Ahead ahead) const {
-    const int64_t column = (span.first - origin) / kStrip * kStrip;
-    multiply({block.rows.size(), span.last - origin - column, steps_}, queries_ + block.rows.first * call_.width,
-                   call_.width, packed_k_.from(0, column), scores_at(block, origin + column), 0, ahead);
+    const int64_t column = (span.first - origin) / kStrip * kStrip, stride = call_.query_width;
+    multiply({block.rows.size(), span.last - origin - column, steps_}, queries_ + block.rows.first * stride, stride,
+             packed_k_.from(0, column), scores_at(block, origin + column), 0, ahead);
   }
 
   // Multiplies the scores or weights of `rows` by their keys' scales.
@@ -293,13 +312,13 @@ template <class T> class Worker {
   void add_half(const Block& row, int64_t key) const {
     const UVec weights = UVec{} + read<uint32_t>(weights_at(row, key));
     float* const sums = tile_.values(row.place);
-    for (int64_t d = 0; d < size_; d += kLanes)
+    for (int64_t d = 0; d < call_.width; d += kLanes)
       store(sums + d, dot_bf16(load(sums + d), weights, UVec(v_.load_dims(key, row.head, d)) >> (key % 2 ? 0 : 16)));
   }
 
   const Call& call_;
   const Job job_;
-  const Range walk_;
+  Range walk_;
   const int64_t size_, steps_;
   const float scale_;
   const bool few_rows_, direct_k_, direct_v_;

@@ -110,7 +110,7 @@ void store_tokens(const CacheForm& form, const Cache& cache, const Heads& k, con
                  if (task < heads)
                    copy(form, cache.k, k, task, slots, tokens);
                  else
-                   copy(form, cache.v, v, task - heads, slots, tokens);
+                   copy(form.of_values(), cache.v, v, task - heads, slots, tokens);
                });
 }
 

@@ -8,7 +8,10 @@ namespace hal {
 // Mirrored by CacheForm in _plans.py.
 struct CacheForm {
   int64_t dtype, stored;  // of the rows that come and go, and of the cache's elements: the same, kE4M3 or kInt8
-  int64_t block_size, kv_heads, head_dim;
+  int64_t block_size, kv_heads, head_dim, value_dim;
+
+  // For the code that takes either pool, and reads its size in `head_dim`.
+  CacheForm of_values() const { return {dtype, stored, block_size, kv_heads, value_dim, value_dim}; }
 };
 
 // What an 8-bit cache's codes are multiplied by, indexed [block, token, head]. Those of fp8 vary only with the head.

@@ -47,12 +47,13 @@ def paged(op, queries, keys, layout="key_transposed", gap=0, pad_to=None, k=None
     free = torch.randperm(sum(counts) + 1, generator=torch.Generator().manual_seed(1)).tolist()
     shape = (len(free), size, spec.num_kv_heads, spec.head_dim)
     tables = [[free.pop() for _ in range(count)] for count in counts]
-    pools = [pool(shape, order, CODES.get(spec.cache_dtype, spec.dtype), gap) for order in LAYOUTS[layout]]
+    shapes, stored = (shape, (*shape[:3], spec.value_size)), CODES.get(spec.cache_dtype, spec.dtype)
+    pools = [pool(each, order, stored, gap) for each, order in zip(shapes, LAYOUTS[layout], strict=True)]
     if spec.cache_dtype == "int8":
         pools += [pool((*shape[:3], 1), order, torch.float32, gap)[..., 0] for order in LAYOUTS[layout]]
     cache = op.wrap_cache(*pools)
     k, v = (
-        randn(sum(keys), *shape[2:], dtype=spec.dtype, seed=seed) if given is None else given
+        randn(sum(keys), *shapes[seed - 2][2:], dtype=spec.dtype, seed=seed) if given is None else given
         for seed, given in ((2, k), (3, v))
     )
     cache.write(k, v, hal.Batch.create(keys, keys, tables, size).slots)
@@ -66,13 +67,17 @@ def build(backend, heads=4, kv_heads=2, head_dim=16, dtype=torch.float32, block_
     return backend.build(spec, **sample_weights(spec))
 
 
-def assert_matches(reference, op, q, cache, batch):
+def assert_matches(reference, op, q, cache, batch, **keywords):
     """The result is rounded, so it may be one step of its dtype away. A bfloat16 dot product rounds each weight too."""
     exact = reference.build(op.spec, **op.weights())
-    out, expected = op(q, cache, batch), exact(q, cache, batch)
+    out, expected = op(q, cache, batch, **keywords), exact(q, cache, batch, **keywords)
+    if op.spec.returns_lse:
+        (out, lse), (expected, expected_lse) = out, expected
+        torch.testing.assert_close(lse, expected_lse, atol=2**-8 if q.dtype == torch.bfloat16 else 1e-5, rtol=1e-6)
+        exact = reference.build(op.spec.replace(returns_lse=False), **op.weights())
     if q.dtype == torch.bfloat16 and not op.spec.cache_dtype and _native.library().isa in BFLOAT16_DOT_BUILDS:
         # A weight that is off by a share e moves the result by at most e * weight * |value - result|.
-        sizes = exact(q, exact.wrap_cache(cache.k, cache.v.abs()), batch).float() + expected.abs()
+        sizes = exact(q, exact.wrap_cache(cache.k, cache.v.abs()), batch, **keywords).float() + expected.abs()
         error = out.float() - expected
         out_of_reach = error - error.clamp(-(2**-8) * sizes, 2**-8 * sizes)
         found, expected = expected + out_of_reach, expected.float()
@@ -121,6 +126,44 @@ def test_any_batch_matches_the_reference(cpu, reference, set_threads, options, l
     out = assert_matches(reference, op, q, cache, batch)
     set_threads(2)
     assert torch.equal(op(q, cache, batch), out)
+
+
+@st.composite
+def later_options(draw):
+    chosen = draw(options()) | {"value_dim": draw(st.none() | st.sampled_from([32, 64]) | st.integers(1, 70))}
+    chosen |= {"returns_lse": draw(st.booleans()), "top_k": draw(st.none() | st.integers(1, 200))}
+    if chosen["causal"]:
+        chosen["chunk"] = draw(st.none() | st.integers(1, 150))
+    if chosen["top_k"]:
+        chosen["index_span"] = draw(st.sampled_from([1, 3, 4, 32, 96, 2**30]))
+        chosen["heads"] *= draw(st.sampled_from([1, 1, 7]))
+    return chosen
+
+
+@settings(max_examples=40)
+@given(later_options(), st.lists(sequences, min_size=1, max_size=3), st.sampled_from(list(LAYOUTS)))
+def test_later_options_match_the_reference(cpu, reference, set_threads, options, lengths, layout):
+    set_threads(1)
+    op = build(cpu, **options)
+    spec, queries, keys = op.spec, [new for new, _ in lengths], [new + old for new, old in lengths]
+    cache, batch = paged(op, queries, keys, layout, pad_to=sum(queries) + 2)
+    q, chosen = randn(batch.num_tokens, spec.num_heads, spec.head_dim, dtype=spec.dtype), {}
+    if spec.top_k:  # some lie outside the sequence, on either side
+        count = max(spec.top_k, max(keys) // spec.index_span) + 3
+        chosen["indices"] = randn(len(q), spec.num_kv_heads, count).topk(spec.top_k).indices.int() - 2
+    out = assert_matches(reference, op, q, cache, batch, **chosen)
+    set_threads(2)
+    again = op(q, cache, batch, **chosen)
+    assert torch.equal(again[0] if spec.returns_lse else again, out)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_merge_matches_the_reference(cpu, reference, dtype):
+    spec = hal.MergeSpec(3, 21, dtype)
+    outs, lses = randn(2, 9, 3, 21, dtype=dtype), 30 * randn(2, 9, 3, seed=1)
+    lses[0, ::2] = lses[1, ::3] = -math.inf
+    outs[0, ::2] = outs[1, ::3] = math.nan
+    torch.testing.assert_close(*(each.build(spec)(outs[0], lses[0], outs[1], lses[1]) for each in (cpu, reference)))
 
 
 @pytest.mark.parametrize(

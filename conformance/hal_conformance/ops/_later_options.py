@@ -21,7 +21,8 @@ def solve_use(scope: Scope, wishes: Mapping[str, Any], use: Mapping[str, Any], s
     space, needs = scope.space, {}
     for name, value in use.items():
         # A kernel that takes only some numbers gets one of those.
-        others = [other for other in space.claimed[name] if other and isinstance(value, int)]
+        plain = space.spec_type.options[name].plain
+        others = [other for other in space.claimed[name] if other != plain and type(value) is int]
         if space.admits(name, value) or others:
             needs[name] = value if space.admits(name, value) else others[0]
     if all(space.spec_type.options[name].revision_of(value) == 1 for name, value in needs.items()):

@@ -135,8 +135,11 @@ class AttentionSpec(Spec["Attention"]):
         layout = capabilities.target.cache_layout
         if layout == "stacked" and self.value_size != self.head_dim:
             layout = "token_major"
+        block_size = self.block_size or capabilities.target.block_size
+        if layout == "key_transposed" and self.top_k and self.index_span % block_size:
+            layout = "head_major"  # or reading one key would fetch its whole block
         return self.replace(
-            block_size=self.block_size or capabilities.target.block_size,
+            block_size=block_size,
             cache_layout=self.cache_layout or layout,
             scale=self.scale or self.head_dim**-0.5,
         )
@@ -154,9 +157,10 @@ class AttentionKernel(Kernel[AttentionSpec]):
         """
         raise NotImplementedError
 
-    def attend_into(self, out: Tensor, *arguments: Any) -> Any:
+    def attend_into(self, out: Tensor, q: Tensor, cache: KVCache, batch: Batch, indices: Tensor | None = None) -> Any:
         """The call, with `out` as its result. That is contiguous and apart from q. Override this to save the copy."""
-        return _copied(out, self(*arguments))
+        chosen: Any = () if indices is None else (indices,)
+        return _copied(out, self(q, cache, batch, *chosen))
 
     def store(self, k: Tensor, v: Tensor, cache: KVCache, slots: Tensor) -> None:
         """`cache.write` for the caches that this op makes or wraps. `slots` is int64; skip a negative one."""

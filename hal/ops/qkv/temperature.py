@@ -1,6 +1,8 @@
 """A factor on queries that grows with their position, as Llama 4 and Mistral 4 have."""
 
-from pydantic import NonNegativeInt
+from typing import Annotated
+
+from pydantic import Field
 from torch import Tensor
 
 from hal.core.types import Count, Model, Positive
@@ -13,7 +15,7 @@ class QueryTemperature(Model):
 
     strength: Positive
     period: Count
-    offset: NonNegativeInt = 0
+    offset: Annotated[int, Field(ge=0, lt=2**31)] = 0
 
     def factors(self, positions: Tensor) -> Tensor:
         """Float32 [T], for positions [T] or [axes, T]."""

@@ -1,4 +1,4 @@
-"""Paged attention, the KV store, and the QKV front end."""
+"""Paged attention, its merge, the KV store, and the QKV front end."""
 
 from __future__ import annotations
 
@@ -8,13 +8,12 @@ import torch
 from torch import Tensor, contiguous_format, empty_like, get_num_threads
 
 import hal
-from hal.vendor import AttentionKernel, QKVKernel, all_options, launch
+from hal.vendor import AttentionKernel, MergeKernel, QKVKernel, launch
 from hal_backends.cpu import _plans
 from hal_backends.cpu._native import DTYPE_CODES, address, entry, rows_of
 from hal_backends.cpu._planned import Planned
 from hal_backends.cpu._refusals import refuse
 
-LATER = ("cache_dtype", *all_options(hal.LinearSpec, revision=2))
 _LONGEST = 2**31 - 1  # a batch's lengths are int32, so no wider window hides anything
 _STORED_CODES = {"int8": DTYPE_CODES[torch.int8], "fp8": _plans.BYTE_CODES["e4m3"]}
 
@@ -22,7 +21,7 @@ _STORED_CODES = {"int8": DTYPE_CODES[torch.int8], "fp8": _plans.BYTE_CODES["e4m3
 def _cache_form(spec: hal.AttentionSpec) -> _plans.CacheForm:
     dtype = DTYPE_CODES[spec.dtype]
     stored = _STORED_CODES[spec.cache_dtype] if spec.cache_dtype else dtype
-    return _plans.CacheForm(dtype, stored, spec.block_size, spec.num_kv_heads, spec.head_dim)
+    return _plans.CacheForm(dtype, stored, spec.block_size, spec.num_kv_heads, spec.head_dim, spec.value_size)
 
 
 def _pools(cache: hal.KVCache) -> tuple[Any, ...]:
@@ -61,27 +60,56 @@ class Attention(AttentionKernel):
             heads=spec.num_heads,
             causal=spec.causal,
             window=min(spec.window or 0, _LONGEST),
+            chunk=spec.chunk or 0,
+            top_k=spec.top_k or 0,
+            index_span=spec.index_span,
             scale=spec.scale,
             softcap=spec.softcap or 0.0,
         )
-        self._attention = entry("hal_attention", plan, 30)
+        self._attention = entry("hal_attention", plan, 34)
         self._store = entry("hal_store", _cache_form(spec), 28)
+        self._result, self._returns_lse = (spec.num_heads, spec.value_size), spec.returns_lse
 
-    def __call__(self, q: Tensor, cache: hal.KVCache, batch: hal.Batch) -> Tensor:
-        out = empty_like(q, memory_format=contiguous_format)
-        launch(self._attend, q, batch.query_start, batch.kv_lens, batch.block_table, out, *_pools(cache))
-        return out
+    def __call__(self, q: Tensor, cache: hal.KVCache, batch: hal.Batch, indices: Tensor | None = None) -> Any:
+        return self.attend_into(q.new_empty(batch.num_tokens, *self._result), q, cache, batch, indices)
+
+    def attend_into(
+        self, out: Tensor, q: Tensor, cache: hal.KVCache, batch: hal.Batch, indices: Tensor | None = None
+    ) -> Any:
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32) if self._returns_lse else None
+        launch(self._attend, q, batch.query_start, batch.kv_lens, batch.block_table, indices, out, lse, *_pools(cache))
+        return out if lse is None else (out, lse)
 
     def store(self, k: Tensor, v: Tensor, cache: hal.KVCache, slots: Tensor) -> None:
         launch(self._write, k, v, slots, *_pools(cache))
 
-    def _attend(self, q: Tensor, starts: Tensor, kv_lens: Tensor, table: Tensor, out: Tensor, *pools: Any) -> None:
+    def _attend(
+        self,
+        q: Tensor,
+        starts: Tensor,
+        kv_lens: Tensor,
+        table: Tensor,
+        indices: Tensor | None,
+        out: Tensor,
+        lse: Tensor | None,
+        *pools: Any,
+    ) -> None:
         q, q_at, token_stride, head_stride = _heads(q)
+        indices, *chosen = (None, 0, 0, 0) if indices is None else _heads(indices)
         tokens, (sequences, width) = q.shape[0], table.shape
         batch = (sequences, starts.data_ptr(), kv_lens.data_ptr(), table.data_ptr(), width)
         keys, cache = pools[0], _cache_arguments(*pools)
         status = self._attention(
-            tokens, q_at, token_stride, head_stride, *batch, out.data_ptr(), *cache, get_num_threads()
+            tokens,
+            q_at,
+            token_stride,
+            head_stride,
+            *batch,
+            *chosen,
+            out.data_ptr(),
+            address(lse),
+            *cache,
+            get_num_threads(),
         )
         if status:
             found = {"query_start": starts, "kv_lens": kv_lens, "block_table": table}
@@ -94,6 +122,23 @@ class Attention(AttentionKernel):
             refuse(status, tokens=tokens, capacity=keys.shape[0] * keys.shape[1], slots=slots)
 
 
+class Merge(MergeKernel):
+    def prepare(self) -> None:
+        spec = self.spec
+        self._merge = entry("hal_merge", _plans.Merge(DTYPE_CODES[spec.dtype], spec.num_heads, spec.value_dim), 14)
+
+    def __call__(self, out1: Tensor, lse1: Tensor, out2: Tensor, lse2: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse = empty_like(out1, memory_format=contiguous_format), empty_like(lse1, memory_format=contiguous_format)
+        launch(self._run, out1, lse1, out2, lse2, out, lse)
+        return out, lse
+
+    def _run(self, out1: Tensor, lse1: Tensor, out2: Tensor, lse2: Tensor, out: Tensor, lse: Tensor) -> None:
+        parts = (_heads(out1), rows_of(lse1), _heads(out2), rows_of(lse2))
+        layouts = [number for part in parts for number in part[1:]]
+        if status := self._merge(len(out), *layouts, out.data_ptr(), lse.data_ptr(), get_num_threads()):
+            refuse(status, tokens=len(out), capacity=0)
+
+
 class QKV(QKVKernel, Planned):
     def make_plan(self) -> None:
         attention, norm, rope = self.spec.attention, self.spec.qk_norm, self.spec.rope
@@ -103,6 +148,11 @@ class QKV(QKVKernel, Planned):
         if norm:
             tables |= {name: self.tensors[name] + norm.offset for name in ("q_norm", "k_norm")}
             plan.across_heads, plan.eps = norm.kind == "across_heads", norm.eps
+            plan.norms_values = norm.norms_values
+        plan.keys_as_values = self.spec.keys_as_values
+        if temperature := self.spec.temperature:
+            plan.temperature_period, plan.temperature_offset = temperature.period, temperature.offset
+            plan.temperature_strength = temperature.strength
         if rope:
             axes = torch.tensor(rope.axes(attention.head_dim), dtype=torch.int32, device="cpu")
             tables |= {"frequencies": rope.frequencies(attention.head_dim), "axes": axes}

@@ -66,14 +66,14 @@ class Probe(Structure):
 
 
 class CacheForm(Structure):
-    _fields_ = (*_each(c_int64, "dtype stored block_size kv_heads head_dim"),)
+    _fields_ = (*_each(c_int64, "dtype stored block_size kv_heads head_dim value_dim"),)
 
 
 class Attention(Structure):
     _fields_ = (
         *_each(CacheForm, "cache"),
         *_each(c_void_p, "sinks"),
-        *_each(c_int64, "heads causal window"),
+        *_each(c_int64, "heads causal window chunk top_k index_span"),
         *_each(c_double, "scale softcap"),
     )
 
@@ -84,8 +84,13 @@ class QKV(Structure):
         *_each(CacheForm, "cache"),
         *_each(c_void_p, "q_norm k_norm frequencies axes"),
         *_each(c_int64, "heads across_heads pairs adjacent"),
-        *_each(c_double, "eps amplitude"),
+        *_each(c_int64, "norms_values keys_as_values temperature_period temperature_offset"),
+        *_each(c_double, "eps amplitude temperature_strength"),
     )
+
+
+class Merge(Structure):
+    _fields_ = (*_each(c_int64, "dtype heads size"),)
 
 
 class DeltaNet(Structure):

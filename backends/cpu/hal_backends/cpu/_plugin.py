@@ -15,7 +15,7 @@ from hal_backends.cpu import _attention, _deltanet, _dense, _moe, _native, _plan
 from hal_backends.cpu._pages import use_huge_pages
 from hal_backends.cpu._replay import DirectReplay
 
-_OPS = ("router", "experts", "moe", "linear", "norm", "attention", "qkv", "deltanet")
+_OPS = ("router", "experts", "moe", "linear", "norm", "attention", "qkv", "merge", "deltanet")
 # These have passed conformance on a real processor. The others' kernels get a trial at build.
 _RUN_ON_HARDWARE = {"avx512_bf16", "avx512", "avx2", "plain"}
 _KERNELS: tuple[type[Kernel[Any]], ...] = (
@@ -26,6 +26,7 @@ _KERNELS: tuple[type[Kernel[Any]], ...] = (
     _dense.Norm,
     _attention.Attention,
     _attention.QKV,
+    _attention.Merge,
     _deltanet.DeltaNet,
 )
 
@@ -51,10 +52,6 @@ class CpuPlugin(Plugin):
         offers = []
         for kernel in _KERNELS:
             limits = all_options(kernel.spec_type, revision=2)
-            if kernel in (_attention.Attention, _attention.QKV):
-                limits = all_options(kernel.spec_type) | {
-                    name: limits[name] for name in limits if name in _attention.LATER
-                }
             for trait in limits.keys() & {"activations", "shared_activations"}:
                 limits[trait] = one_of(None, "int8", note="processors have no fp8 arithmetic")
             if kernel in (_dense.Norm, _deltanet.DeltaNet):
