@@ -4,9 +4,15 @@ import pickle
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import hal
-from hal.testing import compare_samples, run_sample
+from hal.core.random import Random
+from hal.ops.registry import sample_of
+from hal.ops.sample_sequences import Sequences
+from hal.testing import compare_samples, run_sample, sample_call
 
 VARIANTS = {
     "tokens": {},
@@ -53,6 +59,66 @@ def test_portable_agrees_with_the_reference(variant, mode):
             run_sample(build(tier, spec), 13, decode=decode, mode=mode) for tier in ("portable", "reference")
         )
         assert compare_samples(spec, got, expected) is None
+
+
+@settings(max_examples=15, derandomize=True, deadline=None)
+@given(
+    st.sampled_from(list(VARIANTS.values())),
+    st.integers(2, 1500),
+    st.integers(1, 70),
+    st.integers(0, 5000),
+    st.integers(1, 70),
+    st.booleans(),
+)
+def test_the_running_top_k_is_exact_over_any_number_of_tiles(variant, top_k, block_size, context, tokens, capture):
+    spec = hal.IndexerSpec(2, 4, top_k, "float32", block_size=block_size, capture=capture, **variant)
+    sample, step = sample_of(spec, Random(top_k)), Sequences([tokens], [context + tokens], block_size)
+    inputs, pools = sample.inputs(tokens), sample.pools(step)
+    # Positive, so that no score ties at 0; and small integers with a rising last element, so that all are exact.
+    inputs["q"], keys = inputs["q"].mul(4).round().abs(), (inputs["k"], pools["k"])
+    inputs["q"][..., -1] = 1
+    inputs.pop("weights", None)
+    for first, tensor in zip((0, tokens), keys, strict=True):
+        tensor.round_().abs_()[..., -1] = (
+            torch.arange(first, first + tensor[..., -1].numel()).view(tensor.shape[:-1]) / 8192
+        )
+    ops = (build(tier, spec) for tier in ("portable", "reference"))
+    got, expected = (sample.call(op, inputs, *sample.stage(op, step, pools))["indices"].sort().values for op in ops)
+    assert torch.equal(got, expected)
+
+
+@pytest.mark.parametrize("capture", [False, True])
+def test_memory_does_not_grow_with_queries_times_keys(capture):
+    def largest_tensor(length):
+        sizes = []
+
+        class Watch(TorchDispatchMode):
+            def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+                result = function(*args, **kwargs or {})
+                sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+                return result
+
+        call = sample_call(build("portable", hal.IndexerSpec(2, 2, 4, "float32", capture=capture)), 70, context=length)
+        with Watch():
+            call()
+        return max(sizes)
+
+    assert largest_tensor(2000) == largest_tensor(8000)
+
+
+@pytest.mark.slow
+def test_the_write_and_the_choice_survive_compilation():
+    torch._dynamo.reset()
+    op = hal.get_backend("cpu").build(hal.IndexerSpec(1, 1, 1, "float32", block_size=4, per_head=True))
+    cache, batch = op.new_cache(1), hal.Batch.create([3], [3], [[0]], 4)
+
+    @torch.compile(backend="aot_eager", fullgraph=True, dynamic=True)
+    def step(q, k, batch):
+        cache.write(k, batch.slots)
+        return op(q, None, cache, batch)
+
+    assert step(torch.ones(3, 1, 1), torch.tensor([[1.0], [3], [2]]), batch).tolist() == [[[0]], [[1]], [[1]]]
+    assert cache.k.flatten().tolist() == [1, 3, 2, 0]
 
 
 def test_a_pickled_cache_keeps_its_addressing():
