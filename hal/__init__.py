@@ -23,6 +23,9 @@ from hal.ops.experts.spec import ActivationSpec, Experts, ExpertsSpec
 from hal.ops.hyper_connection.spec import HyperConnection, HyperConnectionSpec
 from hal.ops.indexer.cache import IndexerCache
 from hal.ops.indexer.spec import Indexer, IndexerSpec
+from hal.ops.latent_attention.cache import LatentCache
+from hal.ops.latent_attention.spec import LatentAttention, LatentAttentionSpec
+from hal.ops.latent_qkv.spec import LatentQKV, LatentQKVSpec
 from hal.ops.linear.spec import Linear, LinearSpec
 from hal.ops.mamba2.spec import Mamba2, Mamba2Spec
 from hal.ops.merge.spec import Merge, MergeSpec
@@ -70,6 +73,11 @@ __all__ = [
     "IndexerSpec",
     "InvalidInput",
     "KVCache",
+    "LatentAttention",
+    "LatentAttentionSpec",
+    "LatentCache",
+    "LatentQKV",
+    "LatentQKVSpec",
     "Linear",
     "LinearScaling",
     "LinearSpec",

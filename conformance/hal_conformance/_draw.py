@@ -92,7 +92,7 @@ class Draw(Random):
         self._next_form()
         pools = self.suite.pools(self, sequences, blocks)
         sequences.positions = self.sample.positions(real)
-        inputs = self.suite.inputs(self, real + pad, "")
+        inputs = self.sample.fitted(self.suite.inputs(self, real + pad, ""), sequences)
         if pad:
             decode = set(queries) == {1}
             width = max(map(len, sequences.tables or [[]]), default=0) + 1

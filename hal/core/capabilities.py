@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 from pydantic import Field, JsonValue
 
 from hal.core.errors import InvalidInput
 from hal.core.limits import Claims, GraphLevel
 from hal.core.spec import Spec
-from hal.core.types import FLOAT_DTYPES, CacheLayout, Count, Model
+from hal.core.types import FLOAT_DTYPES, CacheLayout, Count, Model, Scalar
 
 Evidence = Literal["device", "interpreted", "emulated"]
+ValueT = TypeVar("ValueT", bound=Scalar)
 _GRAPH_LEVELS: tuple[GraphLevel, ...] = get_args(GraphLevel)
 
 
@@ -74,6 +75,12 @@ class Capabilities(Model):
     def supports(self, spec: Spec[Any], *, strict: bool = False) -> Support:
         """The kernel that `build` would take, trials aside. With `strict`, a fallback does not count."""
         return select(self, settle(self, spec), strict=strict, judge=lambda claims, spec: Verdict())
+
+    def _preferred(self, op: str, option: str, *values: ValueT) -> ValueT:
+        """The first of an option's values that the op's best native kernel lists, or else the first, the plain one."""
+        best = next((claims for claims in self.kernels if claims.op == op and claims.native), None)
+        limit = best.limits.get(option) if best else None
+        return next((value for value in values if limit and limit.admits(value)), values[0])
 
 
 def settle(capabilities: Capabilities, spec: Spec[Any]) -> Spec[Any]:

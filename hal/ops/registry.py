@@ -25,6 +25,12 @@ from hal.ops.hyper_connection.spec import HyperConnection
 from hal.ops.indexer.portable import PortableIndexer
 from hal.ops.indexer.sample import IndexerSample
 from hal.ops.indexer.spec import Indexer
+from hal.ops.latent_attention.portable import PortableLatentAttention
+from hal.ops.latent_attention.sample import LatentAttentionSample
+from hal.ops.latent_attention.spec import LatentAttention
+from hal.ops.latent_qkv.portable import ComposedLatentQKV, PortableLatentQKV
+from hal.ops.latent_qkv.sample import LatentQKVSample
+from hal.ops.latent_qkv.spec import LatentQKV
 from hal.ops.linear.portable import PortableLinear
 from hal.ops.linear.sample import LinearSample
 from hal.ops.linear.spec import Linear
@@ -68,6 +74,12 @@ _BUILT_IN = (
     OpDefinition(Merge, (portable_offer(PortableMerge),), MergeSample),
     OpDefinition(DeltaNet, (portable_offer(PortableDeltaNet),), DeltaNetSample),
     OpDefinition(Mamba2, (portable_offer(PortableMamba2),), Mamba2Sample),
+    OpDefinition(LatentAttention, (portable_offer(PortableLatentAttention),), LatentAttentionSample),
+    OpDefinition(
+        LatentQKV,
+        (portable_offer(ComposedLatentQKV), portable_offer(PortableLatentQKV, projected=one_of(True))),
+        LatentQKVSample,
+    ),
     OpDefinition(Indexer, (portable_offer(PortableIndexer),), IndexerSample),
     OpDefinition(Pooling, (portable_offer(PortablePooling),), PoolingSample),
     OpDefinition(HyperConnection, (portable_offer(PortableHyperConnection),), HyperConnectionSample),

@@ -154,6 +154,10 @@ class BatchSample(Sample[SpecT]):
         """Deal the sequences their blocks or slots, out of `at_least`, and return the pool's contents."""
         raise NotImplementedError
 
+    def fitted(self, inputs: Tensors, sequences: Sequences) -> Tensors:
+        """The inputs, with those that depend on the sequences' lengths filled in. They may have padding rows."""
+        return inputs
+
     def positions(self, tokens: int) -> Tensor | None:
         """None is each token's index in its sequence."""
         return None

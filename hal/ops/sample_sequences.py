@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hal.core.batch import Batch, Bucket
+from hal.core.random import Random
 
 # Of no sequence, so that a stray read or write can show.
 SPARE_ENTRIES = 2
@@ -53,20 +54,37 @@ class Sequences:
         self.state_slots = rng.sample(range(total), len(self.kv_lens))
         return total
 
-    def cached_slots(self) -> Tensor:
-        """The cache slots of the keys from before this step."""
+    def draw_indices(self, values: Random, top_k: int, pool_ratio: int = 1) -> Tensor:
+        """For each new token, up to `top_k` of the rows that it sees, in any order and then -1. Some get fewer."""
+        chosen = [torch.zeros(0, top_k, dtype=torch.int64, device=values.device)]
+        for queries, keys in zip(self.query_lens, self.kv_lens, strict=True):
+            seen = torch.arange(keys - queries + 1, keys + 1, device=values.device)[:, None] // pool_ratio
+            rows = torch.arange(max(keys // pool_ratio, top_k), device=values.device)
+            order = (values.uniform(queries, len(rows)) + (rows >= seen)).topk(top_k, largest=False).indices
+            fewer = values.integers(8 * top_k, queries, 1)
+            chosen.append(torch.where(rows[:top_k] < torch.minimum(seen, fewer), order, -1))
+        return torch.cat(chosen).int()
+
+    def cached_slots(self, pool_ratio: int = 1) -> Tensor:
+        """The cache slots of the keys from before this step. With a ratio, only those that end a group."""
         assert self.block_size and self.tables is not None
         slots = [torch.zeros(0, dtype=torch.int64)]
         for table, queries, keys in zip(self.tables, self.query_lens, self.kv_lens, strict=True):
             starts = torch.tensor(table, dtype=torch.int64) * self.block_size
-            slots.append((starts[:, None] + torch.arange(self.block_size)).flatten()[: keys - queries])
+            slots.append(
+                (starts[:, None] + torch.arange(self.block_size)).flatten()[
+                    pool_ratio - 1 : keys - queries : pool_ratio
+                ]
+            )
         return torch.cat(slots)
 
-    def written_blocks(self) -> tuple[Tensor, ...]:
-        """The block and offset of each token that this step stores."""
-        batch = self.create()
-        slots = batch.slots[batch.slots >= 0]
-        return slots // batch.block_size, slots % batch.block_size
+    def written_blocks(self, pool_ratio: int = 1) -> tuple[Tensor, ...]:
+        """The block and row of each token that this step stores. With a ratio, of those that end a group."""
+        batch, pairs = self.create(), zip(self.query_lens, self.kv_lens, strict=True)
+        lengths = [length for queries, keys in pairs for length in range(keys - queries + 1, keys + 1)]
+        slots = batch.slots[: len(lengths)][torch.tensor(lengths) % pool_ratio == 0]
+        slots = slots[slots >= 0]
+        return slots // batch.block_size, slots % batch.block_size // pool_ratio
 
     def written_states(self) -> tuple[Tensor, ...]:
         """The state slots that this step updates."""

@@ -39,7 +39,7 @@ def sample_call(op: Op[Any, Any], tokens: int, *, sequences: int = 1, context: i
         return sample.bind(op, inputs)
     step = Sequences([tokens] * sequences, [context + tokens] * sequences, sample.block_size)
     step.positions = sample.positions(tokens * sequences)
-    return sample.bind(op, inputs, *sample.stage(op, step, sample.pools(step)))
+    return sample.bind(op, sample.fitted(inputs, step), *sample.stage(op, step, sample.pools(step)))
 
 
 def run_sample(
@@ -70,6 +70,7 @@ def _weights(spec: Spec[Any], random: Random, device: torch.device | str) -> Ten
 
 
 def _run_with_pool(sample: BatchSample[Any], op: Any, mode: Mode, step: Sequences, inputs: Tensors) -> Tensors:
+    inputs = sample.fitted(inputs, step)
     contents = sample.pools(step)
     pool, batch = sample.stage(op, step, contents)
     results, strays = _run(sample, op, mode, batch.num_tokens, inputs, pool, batch), 0
