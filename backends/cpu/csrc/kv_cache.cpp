@@ -98,19 +98,24 @@ int check_slots(const CacheForm& form, const Cache& cache, const int64_t* slots,
   return kOk;
 }
 
+void store_part(const CacheForm& form, const Pool& pool, const Heads& rows, int64_t head, const int64_t* slots,
+                int64_t tokens) {
+  auto copy = form.dtype == kFloat32 ? store_head<uint32_t> : store_head<uint16_t>;
+  if (form.stored != form.dtype)
+    copy = with_float_type(form.dtype, [](auto type) { return &encode_head<decltype(type)>; });
+  copy(form, pool, rows, head, slots, tokens);
+}
+
 void store_tokens(const CacheForm& form, const Cache& cache, const Heads& k, const Heads& v, const int64_t* slots,
                   int64_t tokens, int64_t threads) {
   // A task is one head of K or of V, so no two threads write one place even if slots repeat.
   const int64_t heads = form.kv_heads;
-  auto copy = form.dtype == kFloat32 ? store_head<uint32_t> : store_head<uint16_t>;
-  if (form.stored != form.dtype)
-    copy = with_float_type(form.dtype, [](auto type) { return &encode_head<decltype(type)>; });
   parallel_for(tokens * heads * form.head_dim < kElementsWorthThreads ? 1 : threads, 2 * heads,
                [&](int64_t task, int64_t) {
                  if (task < heads)
-                   copy(form, cache.k, k, task, slots, tokens);
+                   store_part(form, cache.k, k, task, slots, tokens);
                  else
-                   copy(form.of_values(), cache.v, v, task - heads, slots, tokens);
+                   store_part(form.of_values(), cache.v, v, task - heads, slots, tokens);
                });
 }
 

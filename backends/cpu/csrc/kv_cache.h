@@ -65,6 +65,10 @@ struct Heads {
 
 int check_slots(const CacheForm& form, const Cache& cache, const int64_t* slots, int64_t tokens);
 
+// `store_tokens` for one head of one pool, whose size is the form's `head_dim`.
+void store_part(const CacheForm& form, const Pool& pool, const Heads& rows, int64_t head, const int64_t* slots,
+                int64_t tokens);
+
 // Skips negative slots. Of two tokens with one slot, the later stays.
 void store_tokens(const CacheForm& form, const Cache& cache, const Heads& k, const Heads& v, const int64_t* slots,
                   int64_t tokens, int64_t threads);

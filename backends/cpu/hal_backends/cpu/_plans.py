@@ -98,3 +98,60 @@ class DeltaNet(Structure):
         *_each(c_void_p, "taps rates dt_bias"),
         *_each(c_int64, "dtype state_dtype key_heads value_heads key_dim value_dim conv_size"),
     )
+
+
+class Rope(Structure):
+    _fields_ = (*_each(c_void_p, "frequencies axes"), *_each(c_int64, "pairs adjacent"), *_each(c_double, "amplitude"))
+
+
+class RowForm(Structure):
+    _fields_ = (*_each(c_int64, "dtype stored block_size pool_ratio"),)
+
+
+class RowCache(Structure):
+    _fields_ = (*_each(RowForm, "form"), *_each(c_int64, "first_size second_size"))
+
+
+class Latent(Structure):
+    _fields_ = (
+        *_each(RowForm, "cache"),
+        *_each(Matrix, "up"),
+        *_each(c_void_p, "sinks"),
+        *_each(c_int64, "heads latent_dim rotary_dim head_dim value_dim window top_k"),
+        *_each(c_double, "scale"),
+    )
+
+
+class LatentQKV(Structure):
+    _fields_ = (
+        *_each(RowCache, "cache"),
+        *_each(Rope, "rope"),
+        *_each(c_void_p, "kv_norm"),
+        *_each(c_int64, "heads query_dim query_norm deinterleaved"),
+        *_each(c_double, "eps"),
+    )
+
+
+class Indexer(Structure):
+    _fields_ = (
+        *_each(RowForm, "cache"),
+        *_each(c_int64, "heads head_dim top_k group_size local_groups per_head expands num_indices"),
+    )
+
+
+class Pooling(Structure):
+    _fields_ = (
+        *_each(Rope, "rope"),
+        *_each(c_void_p, "bias norm"),
+        *_each(c_int64, "dtype head_dim pool_ratio overlap first_rotated ring"),
+        *_each(c_double, "eps"),
+    )
+
+
+class HyperConnection(Structure):
+    _fields_ = (
+        *_each(Matrix, "weight"),
+        *_each(c_void_p, "bias scale"),
+        *_each(c_int64, "dtype hidden_size streams mixes sinkhorn_steps"),
+        *_each(c_double, "eps norm_eps post_scale post_eps"),
+    )

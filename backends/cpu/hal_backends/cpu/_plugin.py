@@ -11,11 +11,10 @@ from typing import Any
 import torch
 
 from hal.vendor import Kernel, Offer, Plugin, Replay, Tape, Target, all_options, one_of
-from hal_backends.cpu import _attention, _deltanet, _dense, _moe, _native, _plans
+from hal_backends.cpu import _attention, _deltanet, _dense, _hyper_connection, _indexer, _moe, _native, _plans, _pooling
 from hal_backends.cpu._pages import use_huge_pages
 from hal_backends.cpu._replay import DirectReplay
 
-_OPS = ("router", "experts", "moe", "linear", "norm", "attention", "qkv", "merge", "deltanet")
 # These have passed conformance on a real processor. The others' kernels get a trial at build.
 _RUN_ON_HARDWARE = {"avx512_bf16", "avx512", "avx2", "plain"}
 _KERNELS: tuple[type[Kernel[Any]], ...] = (
@@ -28,6 +27,9 @@ _KERNELS: tuple[type[Kernel[Any]], ...] = (
     _attention.QKV,
     _attention.Merge,
     _deltanet.DeltaNet,
+    _indexer.Indexer,
+    _pooling.Pooling,
+    _hyper_connection.HyperConnection,
 )
 
 
@@ -39,7 +41,8 @@ class CpuPlugin(Plugin):
         try:
             isa = _native.library().isa
         except _native.LibraryMissing as error:
-            gaps = dict.fromkeys(_OPS, f"the portable tier is in use, as {error}")
+            ops = [kernel.spec_type.op for kernel in _KERNELS]
+            gaps = dict.fromkeys(ops, f"the portable tier is in use, as {error}")
             return Target(device="cpu", chip=_processor(), sdk="no native kernels: portable tier in use", gaps=gaps)
         # With K as [dim, token], both of attention's products read the cache in place, a vector at a time.
         cache: dict[str, Any] = {"cache_layout": "key_transposed", "block_size": 32}
