@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import hal
@@ -26,23 +27,28 @@ class Indexer(IndexerKernel):
                 if not spec.per_head:
                     scores = scores.relu() * (1 if weights is None else weights[row, :, None].double())
                     scores = scores.sum(0, keepdim=True)
-                for head, of_keys in enumerate(scores.masked_fill(scores.isnan(), -math.inf).tolist()):
-                    indices = self._choose(of_keys, seen)
-                    out[row, head, : len(indices)] = torch.tensor(indices, dtype=torch.int32)
+                chosen = self._choose(scores.masked_fill(scores.isnan(), -math.inf))
+                for head, indices in enumerate(chosen):
+                    tokens = self._tokens(indices, seen) if spec.expands else indices
+                    out[row, head, : len(tokens)] = tokens
         return out if spec.per_head else out.squeeze(1)
 
-    def _choose(self, scores: list[float], seen: int) -> list[int]:
-        spec, size = self.spec, self.spec.group_size
-        if size > 1:
-            scores = [max(scores[first : first + size]) for first in range(0, len(scores), size)]
-        first_local = max(0, len(scores) - spec.local_groups)
-        ranked = [*range(first_local, len(scores)), *sorted(range(first_local), key=scores.__getitem__, reverse=True)]
-        chosen = sorted(ranked[: spec.top_k])
-        if not spec.expands:
-            return chosen
-        span = spec.tokens_per_candidate
-        tokens = [token for group in chosen for token in range(group * span, min(group * span + span, seen))]
-        return [*tokens, *range(seen - seen % spec.pool_ratio, seen)]
+    def _choose(self, scores: Tensor) -> Tensor:
+        """From [heads, keys] to each head's candidates, in ascending order."""
+        spec = self.spec
+        if spec.group_size > 1:
+            whole = F.pad(scores, (0, -scores.shape[1] % spec.group_size), value=-math.inf)
+            scores = whole.view(len(scores), -1, spec.group_size).amax(2)
+        count = scores.shape[1]
+        first_local = max(0, count - spec.local_groups)
+        others = scores[:, :first_local].argsort(dim=1, descending=True, stable=True)
+        ranked = torch.cat([torch.arange(first_local, count).expand(len(scores), -1), others], 1)
+        return ranked[:, : spec.top_k].sort().values
+
+    def _tokens(self, chosen: Tensor, seen: int) -> Tensor:
+        tokens = torch.arange(seen)
+        is_unfinished = tokens >= seen - seen % self.spec.pool_ratio
+        return tokens[torch.isin(tokens // self.spec.tokens_per_candidate, chosen) | is_unfinished]
 
     @one_launch
     def store(self, k: Tensor, cache: hal.IndexerCache, slots: Tensor) -> None:
