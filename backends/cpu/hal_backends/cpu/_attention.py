@@ -10,17 +10,13 @@ from torch import Tensor, contiguous_format, empty_like, get_num_threads
 import hal
 from hal.vendor import AttentionKernel, MergeKernel, QKVKernel, launch
 from hal_backends.cpu import _plans
-from hal_backends.cpu._native import DTYPE_CODES, address, entry, rows_of
+from hal_backends.cpu._native import DTYPE_CODES, LONGEST, address, entry, heads_of, rows_of, stored_code
 from hal_backends.cpu._planned import Planned
 from hal_backends.cpu._refusals import refuse
 
-_LONGEST = 2**31 - 1  # a batch's lengths are int32, so no wider window hides anything
-_STORED_CODES = {"int8": DTYPE_CODES[torch.int8], "fp8": _plans.BYTE_CODES["e4m3"]}
-
 
 def _cache_form(spec: hal.AttentionSpec) -> _plans.CacheForm:
-    dtype = DTYPE_CODES[spec.dtype]
-    stored = _STORED_CODES[spec.cache_dtype] if spec.cache_dtype else dtype
+    dtype, stored = DTYPE_CODES[spec.dtype], stored_code(spec.dtype, spec.cache_dtype)
     return _plans.CacheForm(dtype, stored, spec.block_size, spec.num_kv_heads, spec.head_dim, spec.value_size)
 
 
@@ -40,15 +36,6 @@ def _scales(scales: Tensor | None) -> tuple[int, ...]:
     return scales.data_ptr(), *(0, 0, *scales.stride())[-3:]
 
 
-def _heads(x: Tensor) -> tuple[Tensor, int, int, int]:
-    """[T, heads, D] with adjacent elements, its address and its other strides. Keep it until the call is over."""
-    token_stride, head_stride, step = x.stride()
-    if step != 1:
-        x = x.contiguous()
-        token_stride, head_stride, _ = x.stride()
-    return x, x.data_ptr(), token_stride, head_stride
-
-
 class Attention(AttentionKernel):
     def prepare(self) -> None:
         spec = self.spec
@@ -59,7 +46,7 @@ class Attention(AttentionKernel):
             sinks=address(self._sinks),
             heads=spec.num_heads,
             causal=spec.causal,
-            window=min(spec.window or 0, _LONGEST),
+            window=min(spec.window or 0, LONGEST),
             chunk=spec.chunk or 0,
             top_k=spec.top_k or 0,
             index_span=spec.index_span,
@@ -94,8 +81,8 @@ class Attention(AttentionKernel):
         lse: Tensor | None,
         *pools: Any,
     ) -> None:
-        q, q_at, token_stride, head_stride = _heads(q)
-        indices, *chosen = (None, 0, 0, 0) if indices is None else _heads(indices)
+        q, q_at, token_stride, head_stride = heads_of(q)
+        indices, *chosen = (None, 0, 0, 0) if indices is None else heads_of(indices)
         tokens, (sequences, width) = q.shape[0], table.shape
         batch = (sequences, starts.data_ptr(), kv_lens.data_ptr(), table.data_ptr(), width)
         keys, cache = pools[0], _cache_arguments(*pools)
@@ -116,7 +103,7 @@ class Attention(AttentionKernel):
             refuse(status, tokens=tokens, capacity=keys.shape[0], block_size=keys.shape[1], **found)
 
     def _write(self, k: Tensor, v: Tensor, slots: Tensor, *pools: Any) -> None:
-        (k, *k_layout), (v, *v_layout), tokens = _heads(k), _heads(v), slots.shape[0]
+        (k, *k_layout), (v, *v_layout), tokens = heads_of(k), heads_of(v), slots.shape[0]
         keys, cache = pools[0], _cache_arguments(*pools)
         if status := self._store(tokens, *k_layout, *v_layout, slots.data_ptr(), *cache, get_num_threads()):
             refuse(status, tokens=tokens, capacity=keys.shape[0] * keys.shape[1], slots=slots)
@@ -133,7 +120,7 @@ class Merge(MergeKernel):
         return out, lse
 
     def _run(self, out1: Tensor, lse1: Tensor, out2: Tensor, lse2: Tensor, out: Tensor, lse: Tensor) -> None:
-        parts = (_heads(out1), rows_of(lse1), _heads(out2), rows_of(lse2))
+        parts = (heads_of(out1), rows_of(lse1), heads_of(out2), rows_of(lse2))
         layouts = [number for part in parts for number in part[1:]]
         if status := self._merge(len(out), *layouts, out.data_ptr(), lse.data_ptr(), get_num_threads()):
             refuse(status, tokens=len(out), capacity=0)

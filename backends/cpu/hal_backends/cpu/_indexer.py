@@ -8,8 +8,7 @@ from torch import Tensor, get_num_threads
 import hal
 from hal.vendor import IndexerKernel, launch
 from hal_backends.cpu import _plans
-from hal_backends.cpu._attention import _heads
-from hal_backends.cpu._native import DTYPE_CODES, entry, rows_of
+from hal_backends.cpu._native import DTYPE_CODES, entry, heads_of, rows_of
 from hal_backends.cpu._refusals import refuse
 from hal_backends.cpu._rows import NO_POOL, pool_arguments, store_rows
 
@@ -45,7 +44,7 @@ class Indexer(IndexerKernel):
     def _choose(
         self, q: Tensor, weights: Tensor | None, starts: Tensor, kv_lens: Tensor, table: Tensor, out: Tensor, k: Tensor
     ) -> None:
-        q, *q_layout = _heads(q)
+        q, *q_layout = heads_of(q)
         weights, *weights_layout = (None, 0, 0) if weights is None else rows_of(weights)
         tokens, (sequences, width), cache = q.shape[0], table.shape, (k.data_ptr(), k.shape[0])
         batch = (sequences, starts.data_ptr(), kv_lens.data_ptr(), table.data_ptr(), width)

@@ -14,8 +14,10 @@ from typing import NoReturn
 import torch  # before the library, which then shares torch's OpenMP runtime and threads
 
 from hal import BackendUnavailable, InvalidInput
+from hal_backends.cpu._plans import BYTE_CODES
 
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+LONGEST = 2**31 - 1  # a batch's lengths are int32, so no wider window hides anything
 
 Bind = Callable[[str, type[ctypes.Structure], int], Callable[..., int]]
 
@@ -83,6 +85,11 @@ def check(status: int) -> None:
         raise MemoryError("cpu: could not allocate scratch memory for a native kernel")
 
 
+def stored_code(dtype: torch.dtype, cache_dtype: str | None) -> int:
+    """Of a cache's elements."""
+    return BYTE_CODES["e4m3"] if cache_dtype == "fp8" else DTYPE_CODES[torch.int8 if cache_dtype else dtype]
+
+
 def address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
@@ -100,6 +107,15 @@ def rows_of(matrix: torch.Tensor) -> tuple[torch.Tensor, int, int]:
         matrix = matrix.contiguous()
         stride = matrix.shape[1]
     return matrix, matrix.data_ptr() or _refuse_hollow(), stride
+
+
+def heads_of(x: torch.Tensor) -> tuple[torch.Tensor, int, int, int]:
+    """[T, heads, D] with adjacent elements, its address and its other strides. Keep it until the call is over."""
+    token_stride, head_stride, step = x.stride()
+    if step != 1:
+        x = x.contiguous()
+        token_stride, head_stride, _ = x.stride()
+    return x, x.data_ptr(), token_stride, head_stride
 
 
 def packed(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:

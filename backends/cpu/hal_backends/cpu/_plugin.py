@@ -11,7 +11,18 @@ from typing import Any
 import torch
 
 from hal.vendor import Kernel, Offer, Plugin, Replay, Tape, Target, all_options, one_of
-from hal_backends.cpu import _attention, _deltanet, _dense, _hyper_connection, _indexer, _moe, _native, _plans, _pooling
+from hal_backends.cpu import (
+    _attention,
+    _deltanet,
+    _dense,
+    _hyper_connection,
+    _indexer,
+    _latent,
+    _moe,
+    _native,
+    _plans,
+    _pooling,
+)
 from hal_backends.cpu._pages import use_huge_pages
 from hal_backends.cpu._replay import DirectReplay
 
@@ -27,6 +38,8 @@ _KERNELS: tuple[type[Kernel[Any]], ...] = (
     _attention.QKV,
     _attention.Merge,
     _deltanet.DeltaNet,
+    _latent.LatentAttention,
+    _latent.LatentQKV,
     _indexer.Indexer,
     _pooling.Pooling,
     _hyper_connection.HyperConnection,
@@ -61,7 +74,11 @@ class CpuPlugin(Plugin):
                 limits = all_options(kernel.spec_type)
             if kernel is _moe.MoE:
                 limits["expert_parallel"] = one_of(False, note="the composed kernel does the exchange")
-            offers.append(kernel.declare("native", limits, graph="any", batch_invariant=True, proven=proven))
+            if kernel is _latent.LatentQKV:
+                limits["projected"] = one_of(True, note="the composed kernel does the projections")
+            # Latent attention chooses its form by the batch, and cuts its keys by the threads.
+            invariant = kernel is not _latent.LatentAttention
+            offers.append(kernel.declare("native", limits, graph="any", batch_invariant=invariant, proven=proven))
         return offers
 
     def capture(self, target: Target, step: Callable[[], None]) -> Replay:
