@@ -116,6 +116,17 @@ class Config(Fields):
     linear_num_key_heads: Size = 1
     linear_num_value_heads: Size = 1
     output_gate_type: Literal["silu", "sigmoid"] | None = None
+    linear_lower_bound: Annotated[float, Field(lt=0)] | None = None
+    full_rank_decay: bool = False
+    use_full_rank_gate: bool = False
+    conv_act: str | None = None
+    """After a mixer's convolution. None is `hidden_act`."""
+    mamba_n_heads: Size = 1
+    mamba_d_head: Size | Literal["auto"] = 1
+    mamba_expand: Size = 1
+    mamba_n_groups: Size = 1
+    mamba_d_state: Size = 1
+    mamba_conv_bias: bool = True
     mamba_ssm_dtype: Literal["float32", "bfloat16", "float16"] | None = None
 
     ple_layer_ids: Annotated[list[Size], Field(max_length=_MAX_LAYERS)] | None = None
@@ -139,6 +150,8 @@ class Config(Fields):
     num_experts: Number = 0
     num_experts_per_tok: Number | None = None
     moe_intermediate_size: Size = 1
+    moe_latent_size: Size | None = None
+    latent_moe_use_norm: bool = False
     shared_expert_intermediate_size: Number = 0
     n_shared_experts: Number | None = None
     shared_expert_combination_strategy: Literal["sum", "average"] = "sum"

@@ -10,9 +10,14 @@ if TYPE_CHECKING:
     from hal.models._config import Config
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+KDA, MAMBA = "kimi_delta_attention", "mamba"
+NONE = "none"  # in a layer that has only a mixer, or only a feed-forward
 INDEXED, CONV = "indexed_attention", "conv"
 Network = tuple[str, ...]
-"""The modules of a gated MLP: gate, up and down, or the joined gate and up, and down. `{}` is an expert's number."""
+"""The modules of a gated MLP: gate, up and down, or the joined gate and up, and down. `{}` is an expert's number.
+
+Without a gate, they are up and down.
+"""
 
 
 def network(module: str) -> Network:
@@ -41,11 +46,17 @@ class Names:
     delta_input: tuple[str, ...] = ("linear_attn.in_proj_qkv", "linear_attn.in_proj_z")
     """The published modules that hold the delta net's q, k, v and z."""
     delta_norm: tuple[str, ...] = ("linear_attn.norm",)
+    mamba: str = "mamba"
     router: tuple[str, ...] = ("mlp.gate",)
     selection_bias: tuple[str, ...] = ("mlp.gate.e_score_correction_bias",)
     experts: tuple[Network, ...] = (network("mlp.experts.{}"), STACKED_EXPERTS)
     shared: tuple[Network, ...] = (network("mlp.shared_experts"),)
     dense: tuple[Network, ...] = (network("mlp"),)
+    latent_experts: tuple[str, ...] = ()
+    """The projections into and out of the routed experts' space, where that is narrower than the residual."""
+    latent_experts_norm: str = ""
+    published: Mapping[str, str] = field(default_factory=dict)
+    """Parts of the runner's names, each with what the family's checkpoints have in its place."""
     final_norm: str = "norm"
     stacks: Literal["plain", "transposed", "either", "interleaved"] = "plain"
     """Stacked experts are [E, out, in], or transposed. Interleaved ones are transposed, and alternate gate and up."""
@@ -129,6 +140,8 @@ class Family:
 
     indexer: IndexerStyle | None = None
 
+    gated_experts: bool = True
+    """Also of the shared expert and of dense layers."""
     selection_bias: bool = False
     own_routing: Literal["biased_logits", "sparse_mixer"] | None = None
     """A rule of _runner/routing.py, in place of the router op."""

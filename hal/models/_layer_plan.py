@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from hal import InvalidInput, QuantSpec
 from hal.core.files import brief
 from hal.models._config import Config, RopeParameters
-from hal.models._family import CONV, FULL, LINEAR, Family
+from hal.models._family import CONV, FULL, KDA, LINEAR, MAMBA, NONE, Family
 from hal.models._rope import layer_rope
 
 QuantOf = Callable[[list[str]], QuantSpec | None]
@@ -16,9 +16,10 @@ QuantOf = Callable[[list[str]], QuantSpec | None]
 Indexing = Literal["own", "shared"] | None
 """Whether a layer attends to the keys that its own indexer chooses, to those of the latest one before it, or to all."""
 _INDEXINGS: dict[str, Indexing] = {"full": "own", "F": "own", "shared": "shared", "S": "shared"}
-_MIXER_OPS = {LINEAR: ("delta_input", "delta_output"), CONV: ("conv_input", "conv_output")}
+_MIXER_OPS: dict[str, tuple[str, ...]] = {LINEAR: ("delta_input", "delta_output"), CONV: ("conv_input", "conv_output")}
+_MIXER_OPS |= {KDA: ("kda_input", "kda_output"), MAMBA: ("mamba_input", "mamba_output"), NONE: ()}
 # Granite 4's configs have two names for each type of layer.
-_MAMBA_NAMES = {"attention": FULL, LINEAR: "mamba"}
+_MAMBA_NAMES = {"attention": FULL, LINEAR: MAMBA}
 
 
 class Quants(NamedTuple):
@@ -28,12 +29,18 @@ class Quants(NamedTuple):
     attention_output: QuantSpec | None = None
     delta_input: QuantSpec | None = None
     delta_output: QuantSpec | None = None
+    kda_input: QuantSpec | None = None
+    kda_output: QuantSpec | None = None
+    mamba_input: QuantSpec | None = None
+    mamba_output: QuantSpec | None = None
     conv_input: QuantSpec | None = None
     conv_output: QuantSpec | None = None
     index_query: QuantSpec | None = None
     index_key: QuantSpec | None = None
     experts: QuantSpec | None = None
     shared: QuantSpec | None = None
+    experts_input: QuantSpec | None = None
+    experts_output: QuantSpec | None = None
     dense: QuantSpec | None = None
 
 
@@ -54,7 +61,8 @@ def plan_layers(config: Config, quant_of: QuantOf) -> list[LayerPlan]:
     heads = _listed(config, "num_attention_heads_per_layer")
     for layer, (mixer, feed_forward) in enumerate(zip(_mixers(config), _feed_forwards(config), strict=True)):
         ops = list(_MIXER_OPS.get(mixer, ("qkv", "attention_output")))
-        ops += ["dense"] if feed_forward == "dense" else ["experts", "shared"]
+        ops += {"dense": ["dense"], NONE: []}.get(feed_forward, ["experts", "shared"])
+        ops += ["experts_input", "experts_output"] if config.moe_latent_size and "experts" in ops else []
         indexer = _indexing(config, layer, mixer, plans)
         ops += ["index_query", "index_key"] if indexer == "own" else []
         quants = {op: quant_of([f"layers.{layer}.{name}" for name in modules[op]]) for op in ops}
@@ -73,12 +81,18 @@ def _modules(family: Family) -> dict[str, tuple[str, ...]]:
         "attention_output": (names.attention_output,),
         "delta_input": names.delta_input,
         "delta_output": ("linear_attn.out_proj",),
+        "kda_input": tuple(f"self_attn.{of}_proj" for of in "qkv"),
+        "kda_output": ("self_attn.o_proj",),
+        "mamba_input": (f"{names.mamba}.in_proj",),
+        "mamba_output": (f"{names.mamba}.out_proj",),
         "conv_input": ("conv.in_proj",),
         "conv_output": ("conv.out_proj",),
         "index_query": family.indexer.query[:1] if family.indexer else (),
         "index_key": family.indexer.key[:1] if family.indexer else (),
         "experts": tuple(name.format(0) for name in names.experts[0]),
         "shared": names.shared[0],
+        "experts_input": names.latent_experts[:1],
+        "experts_output": names.latent_experts[1:],
         "dense": names.dense[0],
     }
 
@@ -87,7 +101,8 @@ def _mixers(config: Config) -> list[str]:
     family, listed = config.family, _listed(config, "layer_types")
     if not listed:
         return [family.layer_type(config, layer) for layer in range(config.num_hidden_layers)]
-    return [_MAMBA_NAMES.get(kind, kind) for kind in listed] if "mamba" in family.mixers else listed
+    names = _MAMBA_NAMES if MAMBA in family.mixers else {LINEAR: KDA} if KDA in family.mixers else {}
+    return [names.get(kind, kind) for kind in listed]
 
 
 def _indexing(config: Config, layer: int, mixer: str, earlier: list[LayerPlan]) -> Indexing:

@@ -22,10 +22,11 @@ from hal import (
 )
 from hal.core.files import brief
 from hal.models._config import Config
-from hal.models._family import CONV, FULL, INDEXED, LINEAR, SLIDING
+from hal.models._family import CONV, FULL, INDEXED, KDA, LINEAR, MAMBA, NONE, SLIDING
 from hal.models._indexer_layers import chosen_keys, indexer_layer, rope_of
 from hal.models._layer_plan import LayerPlan, Quants
 from hal.models._ngram_layers import ngram_specs
+from hal.models._recurrent_layers import kda_specs, mamba_specs
 from hal.models._rope import rope_gaps, rope_spec
 from hal.models._shard import Shard
 from hal.models._stored_quant.matrix import joined_format
@@ -46,7 +47,6 @@ _SCORINGS = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_s
 _NO_OP = {
     "latent": ["latent attention (MLA), with its projections and cache"],
     "compressed": ["compressed and sparse attention, with its indexer", "hyper-connections between layers"],
-    "mamba": ["layers of type 'mamba'"],
 }
 
 
@@ -65,10 +65,17 @@ class LayerBuilder:
     is_quantised: bool
     """The checkpoint is, so its blocks are given."""
     gaps: list[str] = field(default_factory=list)
+    state_options: dict[str, Any] = field(default_factory=dict)
+    """`max_drafts` and `saves_state`, where they are asked for: fields of every spec with a state."""
 
     def layer(self, plan: LayerPlan) -> Specs:
         """The specs by role, in the order in which they run."""
         norms = dict.fromkeys(self.config.family.names.norms, self.norm())
+        for role, branch in (("input_norm", plan.mixer), ("post_norm", plan.feed_forward)):
+            if branch == NONE:
+                del norms[role]
+        if self.state_options and (plan.has_ngrams or plan.mixer == CONV or self.config.index_pool_ratio > 1):
+            self._gap("drafts and saved states in n-grams, short convolutions and pooled keys")
 
         def norm(role: str) -> Specs:
             return {role: norms[role]} if role in norms else {}
@@ -99,6 +106,13 @@ class LayerBuilder:
             in_features=inputs, out_features=outputs, dtype=self.dtype, has_bias=has_bias, quant=quant, **self.common
         )
 
+    def recurrent_fields(self) -> dict[str, Any]:
+        """What the specs of the delta net and of Mamba-2 share."""
+        config = self.config
+        state_dtype = self.state_dtype or (config.mamba_ssm_dtype and getattr(torch, config.mamba_ssm_dtype))
+        fields = {"dtype": self.dtype, "state_dtype": state_dtype, "conv_size": config.linear_conv_kernel_dim}
+        return fields | self.state_options | self.common
+
     def _joined(self, quant: QuantSpec | None, *heights: int) -> QuantSpec | None:
         """For an op whose matrix is joined from runs of so many rows."""
         return joined_format(quant, heights) if quant and self.is_quantised else quant
@@ -123,6 +137,10 @@ class LayerBuilder:
             return self._gap(f"layers of type {brief(plan.mixer)}")
         if plan.mixer in _NO_OP:
             return self._gap(*_NO_OP[plan.mixer])
+        if plan.mixer == NONE:
+            return {}
+        if plan.mixer in (KDA, MAMBA):
+            return (kda_specs if plan.mixer == KDA else mamba_specs)(self, plan)
         builders = dict.fromkeys((FULL, SLIDING, INDEXED), self._attention)
         return (builders | {LINEAR: self._delta_net, CONV: self._short_conv})[plan.mixer](plan)
 
@@ -201,10 +219,7 @@ class LayerBuilder:
             num_value_heads=len(self.shard.heads(config.linear_num_value_heads)),
             key_dim=config.linear_key_head_dim,
             value_dim=config.linear_value_head_dim,
-            dtype=self.dtype,
-            conv_size=config.linear_conv_kernel_dim,
-            state_dtype=self.state_dtype or (config.mamba_ssm_dtype and getattr(torch, config.mamba_ssm_dtype)),
-            **self.common,
+            **self.recurrent_fields(),
         )
         keys, _, values = deltanet.widths
         # Qwen3-Next stores its rows in groups, one for each key head.
@@ -222,6 +237,8 @@ class LayerBuilder:
 
     def _feed_forward(self, plan: LayerPlan) -> Specs:
         config, kind = self.config, plan.feed_forward
+        if kind == NONE and NONE in config.family.mixers:
+            return {}
         if config.hidden_act not in _ACTIVATIONS:
             return self._gap(f"the activation {brief(config.hidden_act)}")
         if kind in ("moe", "hash_moe"):
@@ -246,6 +263,7 @@ class LayerBuilder:
             intermediate_size=len(self.shard.channels(size, column_block(quant))),
             dtype=self.dtype,
             activation=activation,
+            gated=config.family.gated_experts,
             has_bias=has_bias,
             quant=self._joined(quant, 1 if config.family.names.stacks == "interleaved" else size),
             **self.common,
@@ -298,12 +316,22 @@ class LayerBuilder:
             ep_size=shard.ep_size,
             **self.common,
         )
-        if family.own_routing:
-            return {
-                "router_logits": self.linear(config.hidden_size, count, None).replace(dtype=torch.float32),
-                "moe": moe,
-            }
-        return {"moe": moe}
+        logits: Specs = {"router_logits": self.linear(config.hidden_size, count, None).replace(dtype=torch.float32)}
+        if config.moe_latent_size:
+            return logits | self._latent_experts(moe, config.moe_latent_size, shared_size, quants)
+        return (logits if family.own_routing else {}) | {"moe": moe}
+
+    def _latent_experts(self, moe: MoESpec, size: int, shared_size: int, quants: Quants) -> Specs:
+        """The routed experts between two projections, which are whole on every rank, and the shared one beside them."""
+        hidden = self.config.hidden_size
+        specs: Specs = {
+            "experts_input": self.linear(hidden, size, quants.experts_input),
+            "moe": moe.replace(experts=moe.experts.replace(hidden_size=size), shared=None, router_dtype=None),
+        }
+        if self.config.latent_moe_use_norm:
+            specs["experts_norm"] = self.norm().replace(size=size)
+        specs["experts_output"] = self.linear(size, hidden, quants.experts_output)
+        return specs | ({"mlp": self._experts(1, 1, shared_size, quants.shared, False)} if shared_size else {})
 
 
 def column_block(quant: QuantSpec | None) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from hal import QuantSpec
@@ -28,6 +29,7 @@ class QuantChoice:
     quantize_activations: bool
     decoded: list[str] = field(default_factory=list)
     """The quantised modules that share an op with one of another format."""
+    published: Mapping[str, str] = field(default_factory=dict)
 
     def of_layer_op(self, modules: list[str]) -> QuantSpec | None:
         return self.asked or self.stored(modules)
@@ -35,7 +37,8 @@ class QuantChoice:
     def stored(self, modules: list[str]) -> QuantSpec | None:
         if self.storage is None:
             return None
-        layouts = {module: self.storage.layout_of(aliases(module, self.has_vision_tower)) for module in modules}
+        names = {module: aliases(module, self.has_vision_tower, self.published) for module in modules}
+        layouts = {module: self.storage.layout_of(names[module]) for module in modules}
         quant = common_format(layout.quant if layout else None for layout in layouts.values())
         if quant is None:
             self.decoded += [module for module, layout in layouts.items() if layout]

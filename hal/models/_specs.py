@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from hal import InvalidInput, QuantSpec
 from hal.core.files import explain
+from hal.core.speculation import STATE_OPTIONS, MaxDrafts
 from hal.core.types import Count, DType, Model
 from hal.models._config import Config
 from hal.models._layer_plan import LayerPlan, plan_layers
@@ -60,6 +61,8 @@ class Options(Model):
     max_tokens: Count | None = None
     max_position: Count | None = None
     capture: bool = False
+    max_drafts: MaxDrafts = 0
+    saves_state: bool = False
 
 
 def model_specs(
@@ -75,13 +78,15 @@ def model_specs(
     max_tokens: int | None = None,
     max_position: int | None = None,
     capture: bool = False,
+    max_drafts: int = 0,
+    saves_state: bool = False,
 ) -> ModelSpecs:
     """The specs of a Hugging Face name, a folder, a `config.json` or a config's dict. No weights are read.
 
     `dtype` and the formats default to the checkpoint's. `quant` is for the experts and the projections inside the
     layers, and `head_quant` for the output head; either may be a name, such as "int4+g32". `state_dtype` is the
-    delta net's, and `cache_dtype` is "fp8" or "int8". `max_position` lowers the model's context length.
-    An unknown family raises `Unsupported`.
+    recurrent mixers', and `cache_dtype` is "fp8" or "int8". `max_position` lowers the model's context length.
+    `max_drafts` and `saves_state` go to every op with a state. An unknown family raises `Unsupported`.
     """
     options = parse_options(
         dtype=dtype,
@@ -94,6 +99,8 @@ def model_specs(
         max_tokens=max_tokens,
         max_position=max_position,
         capture=capture,
+        max_drafts=max_drafts,
+        saves_state=saves_state,
     )
     return derive(load_config(model), options)
 
@@ -121,8 +128,10 @@ def derive(config: Config, options: Options) -> ModelSpecs:
         raise InvalidInput(f"quant is {ACTIVATIONS}, and the weights are float; expected a format, as in int4+int8")
     sizes = options.block_size, options.cache_dtype, max_position
     builder = LayerBuilder(config, dtype, options.state_dtype, options.shard, *sizes, common, bool(storage), gaps)
+    builder.state_options = {name: value for name in STATE_OPTIONS if (value := getattr(options, name))}
 
     choice = QuantChoice(storage, config.has_vision_tower, options.quant, options.quantize_activations)
+    choice.published = config.family.names.published
     plans = plan_layers(config, choice.of_layer_op)
     head_quant = options.head_quant or (None if config.tie_word_embeddings else choice.stored(["lm_head"]))
     try:

@@ -63,7 +63,8 @@ SIZES: dict[str, dict[str, Any]] = {
     "granite": _SMALL | _MULTIPLIERS | {"intermediate_size": 80, "mlp_bias": True},
     "granitemoe": _GRANITE,
     "granitemoe_swa": _GRANITE_SHARED | _WINDOW | {"num_hidden_layers": 3, "layer_rope_theta": [0, 100.0, 1000.0]},
-    "granitemoehybrid": _GRANITE_SHARED | {"layer_types": ["attention"] * 2, "mamba_n_heads": 4},
+    "granitemoehybrid": _GRANITE_SHARED
+    | {"layer_types": ["mamba", "attention"], "mamba_n_heads": 8, "mamba_d_state": 16},
     "granitemoeshared": _GRANITE_SHARED,
     "hunyuan_v1_moe": _SMALL
     | {"head_dim": 32, "num_experts": 6, "moe_topk": [2, 2], "intermediate_size": 48, "pad_token_id": None}
@@ -94,6 +95,10 @@ SIZES: dict[str, dict[str, Any]] = {
         | {"sparse_index_dim": 24, "sparse_block_size": 3, "sparse_topk_blocks": 2}
     },
     "mixtral": _MIXTRAL | _WINDOW,
+    "nemotron_h": _SMALL
+    | {"num_hidden_layers": 5, "layers_block_type": ["mamba", "moe", "attention", "mamba", "mlp"], "head_dim": 16}
+    | {"mamba_num_heads": 8, "mamba_head_dim": 8, "n_groups": 4, "ssm_state_size": 16, "intermediate_size": 80}
+    | {"n_routed_experts": 6, "moe_intermediate_size": 48, "moe_shared_expert_intermediate_size": 32},
     "olmoe": _OLMO,
     "phimoe": _MIXTRAL | _WINDOW | {"attention_bias": True, "lm_head_bias": True, "router_jitter_noise": 0.2},
     "qwen2_moe": _MIXED | _WINDOW | {"use_sliding_window": True, "shared_expert_intermediate_size": 32},

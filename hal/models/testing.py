@@ -147,7 +147,7 @@ def ops_of(model: Decoder) -> list[Any]:
     holders = [model, *(part for layer in model.layers for part in (layer, layer.mixer, layer.feed_forward))]
     holders += [layer.ngrams for layer in model.layers if layer.ngrams]
     holders += [indexer for layer in model.layers if (indexer := getattr(layer.mixer, "indexer", None))]
-    return [value for holder in holders for value in vars(holder).values() if isinstance(value, hal.Op)]
+    return [value for holder in filter(None, holders) for value in vars(holder).values() if isinstance(value, hal.Op)]
 
 
 def time_transformers(model: Any, prompt: Sequence[int], new_tokens: int) -> tuple[Stopwatch, list[int]]:

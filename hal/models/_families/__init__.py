@@ -3,9 +3,10 @@
 An entry holds what the family's code in transformers fixes, and the defaults of the config fields that it reads.
 """
 
-from hal.models._families import grouped_query, indexed
+from hal.models._families import grouped_query, hybrid, indexed
 
 FAMILIES = {
     **grouped_query.FAMILIES,
+    **hybrid.FAMILIES,
     **indexed.FAMILIES,
 }

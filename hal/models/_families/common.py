@@ -1,5 +1,6 @@
 """The config fields, spellings and tensor names that many families share."""
 
+import math
 from typing import Any
 
 from hal.models._family import STACKED_EXPERTS, Names
@@ -9,6 +10,8 @@ NO_DENSE_SIZE = EITHER_COUNT | {"moe_intermediate_size": ("intermediate_size",)}
 ROUTED_COUNT = {"num_experts": ("n_routed_experts", "num_local_experts")}
 SHARED_COUNT = {"n_shared_experts": ("num_shared_experts",)}
 RENORMALIZED = {"norm_topk_prob": True}
+# Of Mamba's time step: none, as a config's dict has it and as transformers saves it.
+NO_STEP_LIMIT: list[Any] = [[0, math.inf], (0, math.inf), [0, {"__float__": "Infinity"}]]
 SIGMOID = {"scoring_func": "sigmoid"}
 MIXTRAL_NAMES = Names(
     router=("block_sparse_moe.gate", "mlp.gate"),

@@ -10,6 +10,7 @@ from hal.models._families.common import (
     EITHER_COUNT,
     MIXTRAL_NAMES,
     NO_DENSE_SIZE,
+    NO_STEP_LIMIT,
     RENORMALIZED,
     ROUTED_COUNT,
     SHARED_COUNT,
@@ -20,7 +21,7 @@ from hal.models._families.common import (
     sizes,
     window,
 )
-from hal.models._family import CONV, FULL, LINEAR, SLIDING, STACKED_EXPERTS, Family, Names, network
+from hal.models._family import CONV, FULL, LINEAR, MAMBA, SLIDING, STACKED_EXPERTS, Family, Names, network
 
 if TYPE_CHECKING:
     from hal.models._config import Config
@@ -366,10 +367,17 @@ FAMILIES = {
             "shared_expert_intermediate_size": 1024,
             "layer_types": None,
             "position_embedding_type": None,
+            "mamba_n_heads": 128, "mamba_d_head": "auto", "mamba_expand": 2, "mamba_n_groups": 1,
+            "mamba_d_state": 256, "linear_conv_kernel_dim": 4, "mamba_conv_bias": True,
         },
-        spellings={**_GRANITE_MOE.spellings, "layer_types": ("layer_types", "layers_block_type")},
-        mixers=(FULL, "mamba"),
-        layer_type=lambda config, layer: "mamba",
+        assumes={**_GRANITE_MOE.assumes, "mamba_proj_bias": [False], "time_step_limit": NO_STEP_LIMIT},
+        spellings={
+            **_GRANITE_MOE.spellings,
+            "layer_types": ("layer_types", "layers_block_type"),
+            "linear_conv_kernel_dim": ("mamba_d_conv",),
+        },
+        mixers=(FULL, MAMBA),
+        layer_type=lambda config, layer: MAMBA,
     ),
     "granitemoeshared": replace(_GRANITE_MOE, defaults={**_GRANITE_MOE.defaults, "shared_expert_intermediate_size": 0}),
     "hunyuan_v1_moe": Family(

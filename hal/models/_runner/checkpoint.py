@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +28,17 @@ _WEIGHT_SUFFIXES = ("", ".weight", ".weight_packed", ".qweight", "_blocks")
 class Checkpoint:
     """Tensors go by their names in the text model, as "layers.0.mlp.gate.weight"."""
 
-    def __init__(self, files: WeightFiles, storage: Storage | None, has_vision_tower: bool, fp8_cache: bool) -> None:
+    def __init__(
+        self,
+        files: WeightFiles,
+        storage: Storage | None,
+        has_vision_tower: bool,
+        fp8_cache: bool,
+        published: Mapping[str, str],
+    ) -> None:
         """Only with `fp8_cache` must the scales of the cache be read."""
         self.folder, self._storage, self._has_vision_tower = files.folder, storage, has_vision_tower
+        self._published = published
         self._open: dict[Path, Any] = {}
         self._stored = self._locate(files)
         self._unread = {name for name in self._stored if not _NO_WEIGHT.search(name)}
@@ -72,7 +80,7 @@ class Checkpoint:
             if transposed:
                 return StoredMatrix.of_floats(self.read(name, (*shape[:-2], shape[-1], shape[-2])).mT)
             return StoredMatrix.of_floats(self.read(name, shape))
-        storage, names = self._storage, aliases(module, self._has_vision_tower)
+        storage, names = self._storage, aliases(module, self._has_vision_tower, self._published)
         if storage is None or (layout := storage.layout_of(names) or storage.usual) is None:
             found = self.peek(name).dtype if name in self else "packed"
             raise InvalidInput(f"{name} is {found}, in no format that the config names; expected 16 bits or more")
@@ -108,7 +116,7 @@ class Checkpoint:
         copies: dict[str, list[tuple[Path, str]]] = {}
         for path in files.paths:
             for stored_name in self._file(path).keys():  # noqa: SIM118
-                copies.setdefault(_text_name(stored_name), []).append((path, stored_name))
+                copies.setdefault(_text_name(stored_name, self._published), []).append((path, stored_name))
         located = {}
         for name, places in copies.items():
             assigned = [(path, stored_name) for path, stored_name in places if files.assigned.get(stored_name) == path]
@@ -135,6 +143,8 @@ def _is_float(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.itemsize > 1
 
 
-def _text_name(name: str) -> str:
+def _text_name(name: str, published: Mapping[str, str]) -> str:
     """A name as it would be without a vision tower around the text model."""
+    for ours, theirs in published.items():
+        name = name.replace(theirs, ours)
     return name.removeprefix("model.").removeprefix("language_model.").removeprefix("model.")

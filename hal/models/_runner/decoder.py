@@ -16,7 +16,10 @@ from hal.models._runner.attention import Attention
 from hal.models._runner.deltanet import DeltaNet
 from hal.models._runner.feed_forward import DenseBlock, SparseBlock
 from hal.models._runner.handover import Handover
+from hal.models._runner.kda import KimiDeltaAttention
+from hal.models._runner.latent_experts import LatentExpertsBlock
 from hal.models._runner.loader import Loader, Specs
+from hal.models._runner.mamba import Mamba
 from hal.models._runner.ngrams import NGrams
 from hal.models._runner.ranks import Ranks
 from hal.models._runner.residual import Connection, Residual, add_and_norm, load_streams
@@ -24,9 +27,16 @@ from hal.models._runner.short_conv import ShortConv
 from hal.models._specs import ModelSpecs
 
 # By the role that marks it in a layer's specs. Each takes this rank's specs, and the whole model's for the shapes.
+# The first role that a layer has counts.
 Block = Callable[[Loader, str, Specs, Specs], Any]
-_MIXERS: dict[str, Block] = {"attention": Attention, "deltanet": DeltaNet, "conv_input": ShortConv}
-_FEED_FORWARDS: dict[str, Block] = {"moe": SparseBlock, "mlp": DenseBlock}
+_MIXERS: dict[str, Block] = {
+    "attention": Attention,
+    "kda_input": KimiDeltaAttention,
+    "deltanet": DeltaNet,
+    "mamba2": Mamba,
+    "conv_input": ShortConv,
+}
+_FEED_FORWARDS: dict[str, Block] = {"experts_input": LatentExpertsBlock, "moe": SparseBlock, "mlp": DenseBlock}
 
 
 class Layer:
@@ -39,8 +49,8 @@ class Layer:
             return load.residual_norm(load.checkpoint.choose(name, spellings), specs[role])
 
         def block(kinds: dict[str, Block]) -> Any:
-            (role,) = kinds.keys() & specs.keys()
-            return kinds[role](load, name, specs, whole)
+            """None where the layer has only its other branch."""
+            return next((kinds[role](load, name, specs, whole) for role in kinds if role in specs), None)
 
         self.ngrams = NGrams(load, name, specs) if "ngram_input" in specs else None
         self.mixer_streams: Any = load_streams(load, f"{name}.", specs, "mixer_streams")
@@ -54,13 +64,20 @@ class Layer:
         self.ranks, self.is_parallel = load.ranks, load.family.parallel_branches
 
     def new_cache(self, num_blocks: int, num_slots: int) -> Any:
-        cache = self.mixer.new_cache(num_blocks, num_slots)
+        cache = None if self.mixer is None else self.mixer.new_cache(num_blocks, num_slots)
         return cache if self.ngrams is None else (cache, self.ngrams.new_cache(num_slots))
+
+    def commit(self, cache: Any, batch: hal.Batch, accepted: Tensor) -> None:
+        if hasattr(self.mixer, "commit"):
+            self.mixer.commit(cache if self.ngrams is None else cache[0], batch, accepted)
 
     def __call__(
         self, x: Tensor, residual: Residual, cache: Any, batch: hal.Batch, handover: Handover
     ) -> tuple[Tensor, Residual]:
         """Each branch's output is added to the residual by the norm that follows it."""
+        if self.mixer is None:
+            x, residual = add_and_norm(self.post_norm, x, residual)
+            return self.feed_forward(x), residual
         if self.ngrams is None:
             x, residual = add_and_norm(self.input_norm, x, residual, self.mixer_streams)
         else:
@@ -69,7 +86,11 @@ class Layer:
                 self.ngrams(streams.updated(x, residual), handover.token_ids, ngram_state, batch)
             )
         is_sparse = getattr(self.mixer, "indexer", None) is not None
-        mixed = self.ranks.sum(self.mixer(x, cache, batch, handover) if is_sparse else self.mixer(x, cache, batch))
+        marks = handover.marks if hasattr(self.mixer, "commit") else {}
+        mixed = self.mixer(x, cache, batch, handover) if is_sparse else self.mixer(x, cache, batch, **marks)
+        mixed = self.ranks.sum(mixed)
+        if self.feed_forward is None:
+            return mixed, residual
         if self.is_parallel:
             return mixed + self.feed_forward(x), residual
         x = mixed if self.mixer_output_norm is None else self.mixer_output_norm(mixed)
@@ -112,20 +133,39 @@ class Decoder:
         return sum(tensor_bytes(weight, size) for name, weight in tensors if name.startswith(("w13", "w2")))
 
     def new_cache(self, num_blocks: int, num_slots: int) -> list[Any]:
-        """For each layer, `num_blocks` blocks of keys and values, or the delta-net states of `num_slots` sequences."""
+        """For each layer, `num_blocks` blocks of keys and values, or the states of `num_slots` sequences."""
         return [layer.new_cache(num_blocks, num_slots) for layer in self.layers]
 
     def embed(self, inputs: Tensor) -> Tensor:
         x = inputs if inputs.is_floating_point() else torch.embedding(self.embeddings, inputs)
         return x if self.specs.embedding_scale == 1 else x * self.specs.embedding_scale
 
-    def __call__(self, inputs: Tensor, cache: list[Any], batch: hal.Batch) -> Tensor:
-        """Token ids [T] or embeddings [T, hidden], to the final hidden states [T, hidden]."""
+    def __call__(
+        self,
+        inputs: Tensor,
+        cache: list[Any],
+        batch: hal.Batch,
+        *,
+        drafts: Tensor | None = None,
+        save_lens: Tensor | None = None,
+        save_slots: Tensor | None = None,
+    ) -> Tensor:
+        """Token ids [T] or embeddings [T, hidden], to the final hidden states [T, hidden].
+
+        The keywords go to every op with a state. They need a model loaded with `max_drafts` or `saves_state`.
+        """
+        marks = {"drafts": drafts, "save_lens": save_lens, "save_slots": save_slots}
         x, residual = self.embed(inputs), None
         handover = Handover(None if inputs.is_floating_point() else inputs)
+        handover.marks = {name: mark for name, mark in marks.items() if mark is not None}
         for layer, own_cache in zip(self.layers, cache, strict=True):
             x, residual = layer(x, residual, own_cache, batch, handover)
         return add_and_norm(self.norm, x, residual, self.streams)[0]
+
+    def commit(self, cache: list[Any], batch: hal.Batch, accepted: Tensor) -> None:
+        """Add the first `accepted[i]` drafts of each sequence to its states. Keys need only a shorter kv_len."""
+        for layer, own_cache in zip(self.layers, cache, strict=True):
+            layer.commit(own_cache, batch, accepted)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[T, hidden] to float32 [T, vocabulary]."""

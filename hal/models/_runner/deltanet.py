@@ -10,10 +10,11 @@ from torch import Tensor
 
 import hal
 from hal.models._runner.loader import Loader, Specs, widened
+from hal.models._runner.recurrent import RecurrentMixer
 from hal.models._stored_quant.matrix import StoredMatrix
 
 
-class DeltaNet:
+class DeltaNet(RecurrentMixer):
     def __init__(self, load: Loader, layer: str, specs: Specs, whole: Specs) -> None:
         spec, name, shard = whole["deltanet"], f"{layer}.linear_attn", load.ranks.shard
         heads = shard.heads(spec.num_value_heads)
@@ -28,20 +29,17 @@ class DeltaNet:
         self.gates = load.projection(f"{name}.gates", specs["delta_gates"], gates)
         conv = load.vector(f"{name}.conv1d.weight", sum(spec.widths), 1, spec.conv_size)[:, 0].split(list(spec.widths))
         own_conv = [part[own.start : own.stop] for part, own in zip(conv, (keys, keys, values), strict=True)]
-        self.deltanet: hal.DeltaNet = load.backend.build(
+        self.op = load.backend.build(
             specs["deltanet"], conv_weight=torch.cat(own_conv), a_log=per_head("A_log"), dt_bias=per_head("dt_bias")
         )
         self.norm = load.norm(load.checkpoint.choose(layer, load.family.names.delta_norm), specs["delta_norm"])
         self.output = load.output(f"{name}.out_proj", specs["output"], whole["output"], values)
         self.widths = [2 * len(keys) + len(values), len(values)]
 
-    def new_cache(self, num_blocks: int, num_slots: int) -> hal.DeltaNetState:
-        return self.deltanet.new_state(num_slots)
-
-    def __call__(self, x: Tensor, state: Any, batch: hal.Batch) -> Tensor:
+    def __call__(self, x: Tensor, state: Any, batch: hal.Batch, **marks: Tensor) -> Tensor:
         qkv, z = self.input(x).split(self.widths, 1)
         a, b = self.gates(x).chunk(2, 1)
-        mixed = self.deltanet(qkv, a, b, state, batch)
+        mixed = self.op(qkv, a, b, state, batch, **marks)
         return self.output(self.norm(mixed, gate=z.unflatten(1, mixed.shape[1:])).flatten(1))
 
 

@@ -23,7 +23,7 @@ class SparseBlock:
         own = load.channels(spec.experts.intermediate_size, specs["moe"].experts.quant)
 
         def unquantised(module: str, rows: int) -> Tensor:
-            return load.copy(stored.matrix(module, rows, hidden).floats())
+            return load.copy(stored.matrix(module, rows, load.config.hidden_size).floats())
 
         router, experts = stored.choose(layer, names.router), _stored_network(load, layer, names.experts)
         tensors, shared = {"router_weight": unquantised(router, count)}, None
@@ -33,6 +33,9 @@ class SparseBlock:
         self.choose = None
         if "router_logits" in specs:
             self.logits = load.backend.build(specs["router_logits"], weight=tensors["router_weight"].float())
+        if "experts_input" in specs:  # the op does not see what the router reads
+            del tensors["router_weight"]
+        elif "router_logits" in specs:
             self.choose = _own_rule(load, layer, spec.router)
         if spec.router.has_selection_bias:
             bias = stored.choose(layer, names.selection_bias)
@@ -58,9 +61,10 @@ class SparseBlock:
 class DenseBlock:
     """One expert that every token chooses."""
 
-    def __init__(self, load: Loader, layer: str, specs: Specs, whole: Specs) -> None:
+    def __init__(self, load: Loader, layer: str, specs: Specs, whole: Specs, names: Sequence[Network] = ()) -> None:
         hidden, size = whole["mlp"].hidden_size, whole["mlp"].intermediate_size
-        modules, own = _stored_network(load, layer, load.family.names.dense), load.channels(size, specs["mlp"].quant)
+        modules = _stored_network(load, layer, names or load.family.names.dense)
+        own = load.channels(size, specs["mlp"].quant)
         w13, w2 = _network(load, modules, hidden, size, own)
         biases = _dense_biases(load, modules, hidden, size, own) if whole["mlp"].has_bias else {}
         self.expert = load.experts(f"{layer}.mlp", specs["mlp"], [w13], [w2], **biases)
@@ -88,7 +92,7 @@ def _network(load: Loader, modules: Sequence[str], hidden: int, size: int, own: 
     """`own` is this rank's share of the `size` channels."""
     matrix = load.checkpoint.matrix
     *inputs, down = modules
-    if len(inputs) == 1:
+    if len(inputs) == 1 and load.family.gated_experts:
         joined = matrix(inputs[0], 2 * size, hidden)
         w13 = [joined.rows(own), joined.rows(own, size)]
     else:
@@ -107,7 +111,7 @@ def _routed(
                 load.checkpoint.skip(module.format(expert))
         networks = [_network(load, _of_expert(modules, expert), hidden, size, own) for expert in experts]
         return [w13 for w13, _ in networks], [w2 for _, w2 in networks]
-    w13, w2 = _stacks(load, modules, [(count, 2 * size, hidden), (count, hidden, size)])
+    w13, w2 = _stacks(load, modules, [(count, (1 + whole.gated) * size, hidden), (count, hidden, size)])
     gates_and_ups = [[w13.expert(expert).rows(rows) for rows in _gate_and_up(load, size, own)] for expert in experts]
     return gates_and_ups, [[w2.expert(expert).columns(own)] for expert in experts]
 
@@ -127,8 +131,10 @@ def _stacks(load: Loader, modules: Network, shapes: list[tuple[int, int, int]]) 
     return [stored.matrix(module, *shape, transposed=transposed) for module, shape in zip(modules, shapes, strict=True)]
 
 
-def _gate_and_up(load: Loader, size: int, own: range) -> tuple[range, range]:
+def _gate_and_up(load: Loader, size: int, own: range) -> tuple[range, ...]:
     """This rank's gate rows and up rows in a stack."""
+    if not load.family.gated_experts:
+        return (own,)
     if load.family.names.stacks == "interleaved":
         return range(2 * own.start, 2 * own.stop, 2), range(2 * own.start + 1, 2 * own.stop, 2)
     return own, range(size + own.start, size + own.stop)
@@ -147,8 +153,8 @@ def _expert_biases(load: Loader, modules: Network, whole: hal.ExpertsSpec, own: 
 
 
 def _biases(load: Loader, modules: Network, hidden: int, size: int, own: range) -> tuple[Tensor, Tensor]:
-    b13 = torch.cat([load.vector(f"{module}.bias", size)[own.start : own.stop] for module in modules[:2]])
-    return b13, load.vector(f"{modules[2]}.bias", hidden)
+    b13 = torch.cat([load.vector(f"{module}.bias", size)[own.start : own.stop] for module in modules[:-1]])
+    return b13, load.vector(f"{modules[-1]}.bias", hidden)
 
 
 def _dense_biases(load: Loader, modules: Network, hidden: int, size: int, own: range) -> dict[str, Tensor]:

@@ -45,6 +45,8 @@ def load(
     max_tokens: int = 512,
     max_position: int | None = None,
     block_size: int | None = None,
+    max_drafts: int = 0,
+    saves_state: bool = False,
     ranks: Ranks | None = None,
     progress: Progress = iter,
 ) -> Decoder:
@@ -56,6 +58,7 @@ def load(
     backend, ranks, config = backend or hal.get_backend(), ranks or Ranks(), load_config(model)
     sizes = {"max_tokens": max_tokens, "max_position": max_position, "block_size": block_size}
     formats = {"dtype": dtype, "state_dtype": state_dtype, "quant": quant, "head_quant": head_quant}
+    sizes |= {"max_drafts": max_drafts, "saves_state": saves_state}
     options = parse_options(shard=ranks.shard, capture=capture, cache_dtype=cache_dtype, **formats, **sizes)
     specs = derive(config, options)
     if specs.not_covered:
@@ -63,7 +66,8 @@ def load(
     sample = _calibration_sample(calibration, config, options, specs)
 
     storage = storage_of(config.quantization_config, config.family) if config.quantization_config else None
-    checkpoint = Checkpoint(find_weights(model), storage, config.has_vision_tower, cache_dtype == "fp8")
+    published = config.family.names.published
+    checkpoint = Checkpoint(find_weights(model), storage, config.has_vision_tower, cache_dtype == "fp8", published)
     embeddings = "lm_head" if specs.tied_embeddings and not checkpoint.holds("embed_tokens") else "embed_tokens"
     stored = checkpoint.matrix(embeddings, specs.vocab_size, specs.hidden_size)
     if not (options.dtype or config.dtype) and stored.values.dtype in FLOAT_DTYPES.values():

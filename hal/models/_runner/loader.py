@@ -95,6 +95,8 @@ class Loader:
         **tensors: Tensor,
     ) -> Any:
         x, routing = self.inputs.pop(name, None), None
+        if "router_weight" not in tensors:  # smoothing needs each token's experts
+            x = None
         others: dict[str, Tensor] = {key: tensors[key] for key in ("b13", "b2") if key in tensors}
         if x is not None:
             router = self.backend.build(spec.router, selection_bias=tensors.get("selection_bias"))

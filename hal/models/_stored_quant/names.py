@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
@@ -16,12 +16,13 @@ _MAX_PATTERNS = 1000
 _PLAIN = re.compile(r"\w+(\.\w+)*")
 
 
-def aliases(module: str, has_vision_tower: bool) -> Aliases:
+def aliases(module: str, has_vision_tower: bool, published: Mapping[str, str] | None = None) -> Aliases:
     """For a module of the text model, as "layers.0.mlp". Wrappers with a vision tower nest it in two ways."""
     name = module if module == "lm_head" else f"model.{module}"
-    if not has_vision_tower:
-        return (name,)
-    return name, f"model.language_model.{module}", f"language_model.{name}"
+    names = [name, f"model.language_model.{module}", f"language_model.{name}"] if has_vision_tower else [name]
+    for ours, theirs in (published or {}).items():
+        names += [name.replace(ours, theirs) for name in names if ours in name]
+    return tuple(names)
 
 
 def lineage(names: Aliases) -> Iterator[str]:
