@@ -13,7 +13,7 @@ transformers = pytest.importorskip("transformers")
 
 # transformers turns these into other fields as it reads them.
 DERIVED = {"head_dim", "num_key_value_heads", "layer_types", "mlp_layer_types", "mlp_only_layers", "sliding_window"}
-DERIVED |= {"layer_rope_theta", "moe_layer_end_index"}
+DERIVED |= {"layer_rope_theta", "mamba_d_head", "moe_layer_end_index"}
 DERIVED |= {"num_attention_heads_per_layer", "ple_embed_dim", "ple_layer_ids", "norm_kind"}
 TAKEN_AS_ARGUMENTS = {
     "rope_theta",
