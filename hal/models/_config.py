@@ -63,6 +63,7 @@ class Config(Fields):
     mup_enabled: bool = False
     residual_multiplier: Factor = 1.0
     logits_scaling: Factor = 1.0
+    final_logit_softcapping: Factor | None = None
     logit_scale: Factor = 1.0
     lm_head_bias: bool = False
     norm_kind: Literal["rms", "layer", "biased_layer"] = "rms"
@@ -80,6 +81,16 @@ class Config(Fields):
     attention_multiplier: Factor | None = None
     num_attention_heads_per_layer: list[Size] | None = None
     gating: bool | str = True
+    global_head_dim: Size | None = None
+    num_global_key_value_heads: Size | None = None
+    attention_k_eq_v: bool = False
+    """These three are for layers of full attention alone."""
+    value_head_dim: Size | None = None
+    attention_value_scale: Factor | None = None
+    attention_chunk_size: Size | None = None
+    attn_temperature_tuning: bool | int = False
+    floor_scale: Size = 1
+    attn_scale: Annotated[float, Field(ge=0)] = 0.0
     use_qk_norm: bool = True
     clip_qkv: float | None = None
     layer_types: list[str] | None = None
@@ -95,6 +106,9 @@ class Config(Fields):
     rotary_dim: Size | None = None
     rope_parameters: RopeParameters = RopeParameters()
     rope_by_type: dict[str, RopeParameters] = {}
+    no_rope_layers: list[int] | None = None
+    """1 for a layer that rotates."""
+    no_rope_layer_interval: Size | None = None
     layer_rope_theta: Annotated[list[Annotated[float, Field(ge=0)] | None], Field(max_length=_MAX_LAYERS)] | None = None
 
     index_n_heads: Size = 1
@@ -142,6 +156,7 @@ class Config(Fields):
     mlp_bias: bool = False
     decoder_sparse_step: Size = 1
     mlp_only_layers: Annotated[list[int], Field(max_length=_MAX_LAYERS)] | None = None
+    moe_layers: Annotated[list[int], Field(max_length=_MAX_LAYERS)] | None = None
     first_k_dense_replace: Number | None = None
     moe_layer_end_index: int = -1
     mlp_layer_types: list[str] | None = None
@@ -168,6 +183,15 @@ class Config(Fields):
     @property
     def family(self) -> Family:
         return FAMILIES[self.model_type]
+
+    def rotates(self, layer: int) -> bool:
+        if not self.no_rope_layers:
+            return not self.no_rope_layer_interval or (layer + 1) % self.no_rope_layer_interval != 0
+        if len(self.no_rope_layers) < self.num_hidden_layers:
+            raise InvalidInput(
+                f"the config's no_rope_layers has {len(self.no_rope_layers)} entries; expected one for each layer"
+            )
+        return bool(self.no_rope_layers[layer])
 
     def interval(self) -> int:
         """Every so many layers, one has full attention."""

@@ -13,6 +13,7 @@ FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention
 KDA, MAMBA = "kimi_delta_attention", "mamba"
 NONE = "none"  # in a layer that has only a mixer, or only a feed-forward
 INDEXED, CONV = "indexed_attention", "conv"
+CHUNKED = "chunked_attention"
 Network = tuple[str, ...]
 """The modules of a gated MLP: gate, up and down, or the joined gate and up, and down. `{}` is an expert's number.
 
@@ -40,7 +41,8 @@ class Names:
     other_norms: Mapping[str, str] = field(default_factory=dict)
     """For some of those names, the one that transformers uses in memory."""
     query: tuple[str, ...] = ("self_attn.q_proj",)
-    qk_norms: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
+    qk_norms: tuple[str, str] | None = ("self_attn.q_norm", "self_attn.k_norm")
+    """None for norms without weights."""
     attention_output: str = "self_attn.o_proj"
     sinks: tuple[str, ...] = ("self_attn.sinks",)
     delta_input: tuple[str, ...] = ("linear_attn.in_proj_qkv", "linear_attn.in_proj_z")
@@ -57,6 +59,8 @@ class Names:
     latent_experts_norm: str = ""
     published: Mapping[str, str] = field(default_factory=dict)
     """Parts of the runner's names, each with what the family's checkpoints have in its place."""
+    layer_scale: str | None = None
+    """One number that multiplies the residual at the layer's end."""
     final_norm: str = "norm"
     stacks: Literal["plain", "transposed", "either", "interleaved"] = "plain"
     """Stacked experts are [E, out, in], or transposed. Interleaved ones are transposed, and alternate gate and up."""
@@ -124,12 +128,15 @@ class Family:
 
     qk_norm: Literal["per_head", "across_heads"] | None = None
     norms_after_rope: bool = False
+    norms_values: bool = False
+    sliding_kv_factor: int = 1
+    """Sliding layers have this many times the config's KV heads."""
     output_gate: Literal["in_query", "apart"] | None = None
     softplus_gate: bool = False
     """Attention's output is gated by the softplus of `g_proj`, for each head or as the config's `gating` says."""
     output_bias: bool = True
     """Whether `attention_bias` reaches the output projection too."""
-    sinks: bool = False
+    sinks: bool | Literal["sliding"] = False
     rope_layers: Literal["all", "sliding", "sliding_and_dense", "by_type"] = "all"
     """Which layers rotate. With "by_type", the config's rope_parameters hold a set for each type of layer."""
     scales_rope: bool = True
@@ -149,3 +156,6 @@ class Family:
     expert_bias: bool = False
     """The router and the routed experts have biases."""
     shared_gate: bool = False
+    weight_input: bool = False
+    dense_beside_experts: bool = False
+    """Gemma 4's form: a dense MLP and the experts side by side, each between norms of its own."""

@@ -63,9 +63,11 @@ def plan_layers(config: Config, quant_of: QuantOf) -> list[LayerPlan]:
         ops = list(_MIXER_OPS.get(mixer, ("qkv", "attention_output")))
         ops += {"dense": ["dense"], NONE: []}.get(feed_forward, ["experts", "shared"])
         ops += ["experts_input", "experts_output"] if config.moe_latent_size and "experts" in ops else []
+        ops += ["dense"] if config.family.dense_beside_experts else []
         indexer = _indexing(config, layer, mixer, plans)
         ops += ["index_query", "index_key"] if indexer == "own" else []
-        quants = {op: quant_of([f"layers.{layer}.{name}" for name in modules[op]]) for op in ops}
+        absent = "self_attn.v_proj" if config.attention_k_eq_v and mixer == FULL else None
+        quants = {op: quant_of([f"layers.{layer}.{name}" for name in modules[op] if name != absent]) for op in ops}
         plan = LayerPlan(mixer, feed_forward, layer_rope(config, layer, mixer, feed_forward), Quants(**quants), indexer)
         has_ngrams = layer + 1 in (config.ple_layer_ids or ())
         plans.append(plan._replace(has_ngrams=has_ngrams, heads=heads[layer] if heads else None))
@@ -131,6 +133,8 @@ def _feed_forwards(config: Config) -> list[str]:
 
     def kind(layer: int) -> str:
         sparse = first <= layer <= last and (layer + 1) % config.decoder_sparse_step == 0 and layer not in dense
+        if config.moe_layers is not None:
+            sparse = layer in config.moe_layers
         if not (sparse and config.num_experts):
             return "dense"
         return "hash_moe" if layer < config.num_hash_layers else "moe"

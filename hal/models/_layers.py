@@ -17,18 +17,20 @@ from hal import (
     NormSpec,
     QKVSpec,
     QuantSpec,
+    QueryTemperature,
     RouterSpec,
     Spec,
 )
 from hal.core.files import brief
 from hal.models._config import Config
-from hal.models._family import CONV, FULL, INDEXED, KDA, LINEAR, MAMBA, NONE, SLIDING
+from hal.models._family import CHUNKED, CONV, FULL, INDEXED, KDA, LINEAR, MAMBA, NONE, SLIDING
 from hal.models._indexer_layers import chosen_keys, indexer_layer, rope_of
 from hal.models._layer_plan import LayerPlan, Quants
 from hal.models._ngram_layers import ngram_specs
 from hal.models._recurrent_layers import kda_specs, mamba_specs
 from hal.models._rope import rope_gaps, rope_spec
 from hal.models._shard import Shard
+from hal.models._side_by_side import side_by_side
 from hal.models._stored_quant.matrix import joined_format
 from hal.models._stream_layers import stream_specs
 
@@ -141,21 +143,29 @@ class LayerBuilder:
             return {}
         if plan.mixer in (KDA, MAMBA):
             return (kda_specs if plan.mixer == KDA else mamba_specs)(self, plan)
-        builders = dict.fromkeys((FULL, SLIDING, INDEXED), self._attention)
+        builders = dict.fromkeys((FULL, SLIDING, CHUNKED, INDEXED), self._attention)
         return (builders | {LINEAR: self._delta_net, CONV: self._short_conv})[plan.mixer](plan)
 
     def _attention(self, plan: LayerPlan) -> Specs:
         config, family, sliding = self.config, self.config.family, plan.mixer == SLIDING
         if sliding and not (config.use_sliding_window and config.sliding_window):
             raise InvalidInput("the config has sliding_attention layers, but its sliding_window is off or missing")
+        if plan.mixer == CHUNKED and not config.attention_chunk_size:
+            raise InvalidInput("the config has chunked_attention layers, but its attention_chunk_size is null")
         all_heads = plan.heads or config.num_attention_heads
-        all_kv_heads = config.num_key_value_heads or all_heads
+        all_kv_heads = (config.num_key_value_heads or all_heads) * (family.sliding_kv_factor if sliding else 1)
+        head_dim = config.head_dim or config.hidden_size // all_heads
+        if plan.mixer == FULL:
+            all_kv_heads, head_dim = (
+                config.num_global_key_value_heads or all_kv_heads,
+                config.global_head_dim or head_dim,
+            )
         if all_heads % all_kv_heads:
             raise InvalidInput(
                 f"the config's num_attention_heads is {all_heads}; "
                 f"expected a multiple of num_key_value_heads, {all_kv_heads}"
             )
-        heads, head_dim = len(self.shard.heads(all_heads)), config.head_dim or config.hidden_size // all_heads
+        heads = len(self.shard.heads(all_heads))
         attention = AttentionSpec(
             num_heads=heads,
             num_kv_heads=len(self.shard.kv_heads(all_kv_heads)),
@@ -164,14 +174,16 @@ class LayerBuilder:
             block_size=self.block_size,
             scale=config.attention_multiplier,
             window=config.sliding_window if sliding else None,
-            has_sinks=family.sinks,
+            chunk=config.attention_chunk_size if plan.mixer == CHUNKED else None,
+            value_dim=config.value_head_dim,
+            has_sinks=sliding if family.sinks == "sliding" else family.sinks,
             cache_dtype=self.cache_dtype,
             **(chosen_keys(self, all_kv_heads) if plan.indexer else {}),
             **self.common,
         )
         # The ranks' outputs are summed, so only the first one adds the bias.
         has_bias = config.attention_bias and family.output_bias and self.shard.tp_rank == 0
-        output = self._output(heads * head_dim, plan.quants.attention_output, has_bias)
+        output = self._output(heads * attention.value_size, plan.quants.attention_output, has_bias)
 
         gaps = rope_gaps(config, plan.rope, head_dim) if plan.rope else []
         if config.clip_qkv is not None:
@@ -184,14 +196,23 @@ class LayerBuilder:
         if gaps:
             return self._gap(*gaps) | {"attention": attention, "output": output}
         qk_norm: Any = {"kind": family.qk_norm, "eps": config.rms_norm_eps, "offset": family.norm_offset}
+        qk_norm["norms_values"] = family.norms_values
+        # Llama 4 norms in the layers that rotate, and tempers the queries of the others.
+        is_unrotated = config.no_rope_layer_interval and not plan.rope
+        temperature = None
+        if is_unrotated and config.attn_temperature_tuning and config.attn_scale:
+            temperature = QueryTemperature(config.attn_scale, config.floor_scale, offset=1)
+        keys, values = (attention.num_kv_heads * size for size in (head_dim, attention.value_size))
         queries = head_dim if family.output_gate == "in_query" else heads * head_dim
         qkv = QKVSpec(
             attention=attention,
             hidden_size=config.hidden_size,
             rope=rope,
-            qk_norm=qk_norm if family.qk_norm and config.use_qk_norm else None,
+            qk_norm=qk_norm if family.qk_norm and config.use_qk_norm and not is_unrotated else None,
             has_bias=config.attention_bias,
-            quant=self._joined(plan.quants.qkv, queries, attention.num_kv_heads * head_dim),
+            quant=self._joined(plan.quants.qkv, queries, keys, values),
+            keys_as_values=config.attention_k_eq_v and plan.mixer == FULL,
+            temperature=temperature,
             output_gate=family.output_gate is not None,
             **self.common,
         )
@@ -241,6 +262,9 @@ class LayerBuilder:
             return {}
         if config.hidden_act not in _ACTIVATIONS:
             return self._gap(f"the activation {brief(config.hidden_act)}")
+        if kind == "moe" and config.family.dense_beside_experts:
+            dense = self._feed_forward(plan._replace(feed_forward="dense"))
+            return side_by_side(self, dense, self._moe(False, plan.quants))
         if kind in ("moe", "hash_moe"):
             return self._moe(kind == "hash_moe", plan.quants)
         if kind != "dense":
@@ -308,7 +332,10 @@ class LayerBuilder:
             shared = {"intermediate_size": size, "has_gate": family.shared_gate, "quant": quant}
         moe = MoESpec(
             router=router,
-            experts=experts.replace(num_local_experts=len(shard.experts(count)) if shard.ep_size > 1 else None),
+            experts=experts.replace(
+                weight_input=family.weight_input,
+                num_local_experts=len(shard.experts(count)) if shard.ep_size > 1 else None,
+            ),
             shared=shared,
             has_logit_bias=family.expert_bias,
             router_dtype=torch.float32 if family.float32_router else None,

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 
-from hal import InvalidInput, LinearScaling, Llama3Scaling, RopeSpec, YarnScaling
+from hal import InvalidInput, LinearScaling, Llama3Scaling, ProportionalScaling, RopeSpec, YarnScaling
 from hal.core.files import brief
 from hal.models._config import Config, RopeParameters
 from hal.models._family import SLIDING
+from hal.ops.qkv.rope import Scaling
 
 _UNSCALED = ("default", "mrope")
-_SCALED = ("linear", "yarn", "llama3")
+_SCALED = ("linear", "yarn", "llama3", "proportional")
 
 
 def layer_rope(config: Config, layer: int, layer_type: str, feed_forward: str) -> RopeParameters | None:
     """One layer's parameters, or None if it does not rotate."""
     style, thetas = config.family.rope_layers, config.layer_rope_theta
-    if config.position_embedding_type != "rope":
+    if config.position_embedding_type != "rope" or not config.rotates(layer):
         return None
     if style == "sliding" and config.sliding_window is None:
         raise InvalidInput(f"the config's sliding_window is null; in {config.model_type}, only sliding layers rotate")
@@ -91,11 +92,13 @@ def _kind(given: RopeParameters) -> str:
 
 
 def _rotary_dim(config: Config, given: RopeParameters, head_dim: int) -> int:
+    if _kind(given) == "proportional":  # its partial_rotary_factor is the share of the pairs that turn
+        return head_dim
     share = given.partial_rotary_factor or config.partial_rotary_factor
     return int(head_dim * share) if share else config.rotary_dim or head_dim
 
 
-def _scaling(config: Config, given: RopeParameters) -> LinearScaling | YarnScaling | Llama3Scaling | None:
+def _scaling(config: Config, given: RopeParameters) -> Scaling | None:
     kind = _kind(given)
     if kind not in _SCALED:
         return None
@@ -118,13 +121,17 @@ def _scaling(config: Config, given: RopeParameters) -> LinearScaling | YarnScali
             truncate=given.truncate,
             attention_factor=amplitude,
         )
+    if kind == "proportional":
+        fraction = given.partial_rotary_factor or config.partial_rotary_factor or 1.0
+        return ProportionalScaling(fraction=fraction, factor=given.factor or 1.0)
     if given.factor is None:
         raise InvalidInput(f"the config's RoPE scaling is {kind}, and its factor is missing")
     if kind == "linear":
         return LinearScaling(factor=given.factor)
+    low, high = given.low_freq_factor, given.high_freq_factor
     return Llama3Scaling(
         factor=given.factor,
         original_max_position=original,
-        low_freq_factor=given.low_freq_factor,
-        high_freq_factor=given.high_freq_factor,
+        low_freq_factor=low,
+        high_freq_factor=math.nextafter(low, math.inf) if high == low else high,  # Llama 4 Scout's band has no width
     )

@@ -36,6 +36,8 @@ class ModelSpecs:
     tied_embeddings: bool
     embedding_scale: float
     logit_scale: float
+    logit_softcap: float | None = None
+    """Turns a logit x into cap * tanh(x / cap)."""
     layers: tuple[Mapping[str, Any], ...] = field(repr=False)
     """Each layer's specs by role, in the order they run. docs/models.md lists the roles."""
     final: Mapping[str, Any] = field(repr=False)
@@ -150,6 +152,7 @@ def derive(config: Config, options: Options) -> ModelSpecs:
         tied_embeddings=config.tie_word_embeddings,
         embedding_scale=config.hidden_size**0.5 if config.mup_enabled else config.embedding_multiplier,
         logit_scale=config.logit_scale / config.logits_scaling,
+        logit_softcap=config.final_logit_softcapping,
         layers=tuple(dict(made[plan]) for plan in plans),
         final=builder.final() | {"head": head},
         ngram_elements=ngram_elements(config),

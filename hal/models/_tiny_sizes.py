@@ -57,6 +57,11 @@ SIZES: dict[str, dict[str, Any]] = {
     "exaone_moe": _MIXED | _GROUPS | _WINDOW | {"sliding_window_pattern": 2},
     "flex_olmo": _OLMO,
     "flint": _MIXED | _WINDOW | {"num_hidden_layers": 4, "shared_expert_intermediate_size": 32},
+    "gemma4": _SMALL
+    | _WINDOW
+    | {"head_dim": 8, "global_head_dim": 16, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 48}
+    | {"intermediate_size": 80, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 20.0},
     "glm4_moe": _GLM | {"use_qk_norm": True},
     "glm4v_moe": _GLM | _HALF_MROPE,
     "gpt_oss": _MIXTRAL | _WINDOW | {"swiglu_limit": 1.5, "rope_parameters": _YARN | {"truncate": False}},
@@ -81,10 +86,17 @@ SIZES: dict[str, dict[str, Any]] = {
     "lfm2_moe": _ROUTED
     | {"num_experts": 6, "moe_intermediate_size": 48, "intermediate_size": 80, "num_dense_layers": 1}
     | {"layer_types": ["conv", "full_attention"]},
+    "llama4": _MIXTRAL
+    | {"num_hidden_layers": 3, "no_rope_layer_interval": 2, "moe_layers": [0, 2], "intermediate_size_mlp": 80}
+    | {"attention_chunk_size": 5, "floor_scale": 3, "attn_scale": 0.5}
+    | {"rope_parameters": _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 1.0}},
     "mellum": _MIXED
     | _WINDOW
     | {"layer_types": ["sliding_attention", "full_attention"], "mlp_layer_types": ["sparse", "dense"]}
     | {"rope_parameters": {"full_attention": _YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 50.0}}},
+    "mimo_v2_flash": _GLM
+    | _WINDOW
+    | {"num_key_value_heads": 1, "n_shared_experts": None, "head_dim": 48, "v_head_dim": 32},
     "minicpm5_moe": _GLM,
     "minimax_m2": _MIXTRAL | {"rotary_dim": 16},
     "minimax_m3_vl": _MIXTRAL
@@ -117,7 +129,13 @@ TOWERS: dict[str, dict[str, Any]] = {
     "aria": {
         "vision_config": _TOWER | {"model_type": "idefics3_vision", "num_hidden_layers": 1, "num_attention_heads": 1}
     },
+    "gemma4": {},
     "glm4v_moe": {"vision_config": _TOWER | {"depth": 1, "num_heads": 1, "out_hidden_size": 8}},
+    "llama4": {
+        "vision_config": _TOWER
+        | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 28, "vision_output_dim": 8}
+        | {"projector_input_dim": 8, "projector_output_dim": 8}
+    },
     "minimax_m3_vl": {
         "vision_config": _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 1},
         "projector_hidden_size": 8,

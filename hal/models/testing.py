@@ -40,7 +40,9 @@ def random_checkpoint(family: str, folder: Path, *, stacked: bool = False, **siz
         model = transformers.AutoModelForCausalLM.from_config(config, **plain)
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
-        selection_biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("_bias")]
+        selection_biases = [
+            (name, buffer) for name, buffer in model.named_buffers() if name.endswith(("_bias", "layer_scalar"))
+        ]
         for name, weight in (*model.named_parameters(), *selection_biases):
             noise = torch.randn(weight.shape, generator=generator)
             if weight.dim() > 1:

@@ -15,7 +15,10 @@ transformers = pytest.importorskip("transformers")
 DERIVED = {"head_dim", "num_key_value_heads", "layer_types", "mlp_layer_types", "mlp_only_layers", "sliding_window"}
 DERIVED |= {"layer_rope_theta", "mamba_d_head", "moe_layer_end_index"}
 DERIVED |= {"num_attention_heads_per_layer", "ple_embed_dim", "ple_layer_ids", "norm_kind"}
+DERIVED |= {"moe_layers", "no_rope_layers"}
 TAKEN_AS_ARGUMENTS = {
+    "global_head_dim",
+    "num_global_key_value_heads",
     "rope_theta",
     "rope_parameters",
     "partial_rotary_factor",

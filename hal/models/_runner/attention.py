@@ -25,12 +25,14 @@ class Attention:
         heights, blocks = _projections(load, layer, spec)
         matrices = {module: load.checkpoint.matrix(module, rows, spec.hidden_size) for module, rows in heights.items()}
         vectors = {}
-        if spec.qk_norm:
+        if spec.qk_norm and load.family.names.qk_norms is None:
+            vectors = dict.fromkeys(("q_norm", "k_norm"), torch.ones(size, device=load.backend.device))
+        elif spec.qk_norm and load.family.names.qk_norms:
             shapes = spec.tensors()
             norms = zip(("q_norm", "k_norm"), load.family.names.qk_norms, strict=True)
             vectors = {norm: load.vector(f"{layer}.{module}.weight", *shapes[norm].shape) for norm, module in norms}
         self.query_gain = None
-        if load.family.norms_after_rope:
+        if load.family.norms_after_rope and load.family.names.qk_norms:
             # Rotation keeps a head's RMS, so only the weights have to follow it, and in q . k both can go on q.
             self.query_gain = vectors["q_norm"].float() * vectors["k_norm"]
             vectors = {norm: torch.ones_like(weight) for norm, weight in vectors.items()}
@@ -49,7 +51,8 @@ class Attention:
         )
         self.attention: hal.Attention = load.backend.build(specs["attention"], sinks=sinks, **scales)
         output = f"{layer}.{load.family.names.attention_output}"
-        self.output = load.output(output, specs["output"], whole["output"], widened(heads, size))
+        self.output = load.output(output, specs["output"], whole["output"], widened(heads, spec.attention.value_size))
+        self.value_scale = load.config.attention_value_scale
         self.indexer = indexer_of(load, layer, specs, whole, rope_of(spec)) if spec.attention.top_k else None
         self.softplus_gate = None
         if gate := whole.get("output_gate"):
@@ -73,6 +76,8 @@ class Attention:
         if self.query_gain is not None:
             q = (q * self.query_gain).to(q.dtype)
         out = self.attention(q, cache, batch, indices=indices)
+        if self.value_scale is not None:
+            out = out * self.value_scale
         if gate is not None:
             out = out * gate.sigmoid()
         if self.softplus_gate is not None:
@@ -86,7 +91,11 @@ def _projections(load: Loader, layer: str, spec: hal.QKVSpec) -> tuple[dict[str,
     own, own_kv = widened(shard.heads(attention.num_heads), size), widened(shard.kv_heads(attention.num_kv_heads), size)
     query = load.checkpoint.choose(layer, load.family.names.query)
     key, value, gate = (f"{layer}.self_attn.{of}_proj" for of in ("k", "v", "gate"))
-    heights = {query: attention.num_heads * size} | dict.fromkeys((key, value), attention.num_kv_heads * size)
+    heights = {query: attention.num_heads * size, key: attention.num_kv_heads * size}
+    values = []
+    if not spec.keys_as_values:
+        heights[value] = attention.num_kv_heads * attention.value_size
+        values = [(value, widened(shard.kv_heads(attention.num_kv_heads), attention.value_size))]
     queries, gates = [(query, own)], []
     if load.family.output_gate == "apart":
         heights[gate] = heights[query]
@@ -95,7 +104,7 @@ def _projections(load: Loader, layer: str, spec: hal.QKVSpec) -> tuple[dict[str,
         heights[query] *= 2
         queries = [(query, range(2 * start, 2 * start + size)) for start in own[::size]]
         gates = [(query, range(rows.stop, rows.stop + size)) for _, rows in queries]
-    return heights, [*queries, (key, own_kv), (value, own_kv), *gates]
+    return heights, [*queries, (key, own_kv), *values, *gates]
 
 
 def _cache_scales(load: Loader, attention: str, kv_heads: int) -> dict[str, Tensor]:

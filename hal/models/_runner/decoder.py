@@ -24,6 +24,7 @@ from hal.models._runner.ngrams import NGrams
 from hal.models._runner.ranks import Ranks
 from hal.models._runner.residual import Connection, Residual, add_and_norm, load_streams
 from hal.models._runner.short_conv import ShortConv
+from hal.models._runner.side_by_side import SideBySideBlock
 from hal.models._specs import ModelSpecs
 
 # By the role that marks it in a layer's specs. Each takes this rank's specs, and the whole model's for the shapes.
@@ -59,9 +60,11 @@ class Layer:
         self.mixer_output_norm = norm("mixer_output_norm")
         self.feed_forward_streams = load_streams(load, f"{name}.", specs, "feed_forward_streams")
         self.post_norm = norm("post_norm")
-        self.feed_forward = block(_FEED_FORWARDS)
+        self.feed_forward = block({"moe": SideBySideBlock} if "moe_norm" in specs else _FEED_FORWARDS)
         self.feed_forward_output_norm = norm("feed_forward_output_norm")
         self.ranks, self.is_parallel = load.ranks, load.family.parallel_branches
+        scale = load.family.names.layer_scale
+        self.scale = float(load.checkpoint.floats(f"{name}.{scale}", 1)) if scale else 1.0
 
     def new_cache(self, num_blocks: int, num_slots: int) -> Any:
         cache = None if self.mixer is None else self.mixer.new_cache(num_blocks, num_slots)
@@ -95,9 +98,13 @@ class Layer:
             return mixed + self.feed_forward(x), residual
         x = mixed if self.mixer_output_norm is None else self.mixer_output_norm(mixed)
         x, residual = add_and_norm(self.post_norm, x, residual, self.feed_forward_streams)
-        x = self.feed_forward(x)
+        reads_residual = isinstance(self.feed_forward, SideBySideBlock)
+        x = self.feed_forward.both(x, residual) if reads_residual else self.feed_forward(x)
         if self.feed_forward_output_norm is not None:
             x = self.feed_forward_output_norm(x)
+        if self.scale != 1:
+            assert isinstance(residual, Tensor)
+            return (x + residual) * self.scale, None
         return x, residual
 
 
@@ -170,6 +177,8 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         """[T, hidden] to float32 [T, vocabulary]."""
         logits = self.head(hidden).float()
+        if cap := self.specs.logit_softcap:
+            logits = (logits / cap).tanh_() * cap
         return logits if self.specs.logit_scale == 1 else logits * self.specs.logit_scale
 
     def whole_sequence(self, length: int) -> hal.Batch:

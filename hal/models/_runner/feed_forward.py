@@ -35,7 +35,7 @@ class SparseBlock:
             self.logits = load.backend.build(specs["router_logits"], weight=tensors["router_weight"].float())
         if "experts_input" in specs:  # the op does not see what the router reads
             del tensors["router_weight"]
-        elif "router_logits" in specs:
+        elif load.family.own_routing:
             self.choose = _own_rule(load, layer, spec.router)
         if spec.router.has_selection_bias:
             bias = stored.choose(layer, names.selection_bias)

@@ -27,7 +27,9 @@ from hal.models._stored_quant import storage_of
 from hal.models._stored_quant.matrix import StoredMatrix
 
 Progress = Callable[[Sequence[int]], Iterable[int]]
-_OUTSIDE_TEXT_MODEL = re.compile(r"visual\.|vision_tower\.|multi_modal_projector\.|patch_merge_mlp\.|mtp")
+_OUTSIDE_TEXT_MODEL = re.compile(
+    r"visual\.|(vision|audio)_tower\.|vision_model\.|embed_(vision|audio)\.|multi_modal_projector\.|patch_merge_mlp\.|mtp"
+)
 
 
 @torch.no_grad()
