@@ -7,12 +7,15 @@ from dataclasses import dataclass, field, fields
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from hal.core.block_tables import Integers, find_slots, read_tables
 from hal.core.checks import INTEGERS, check
 from hal.core.errors import InvalidInput
 from hal.core.graph import compiling
+from hal.core.graph.state import can_read
 from hal.core.host_lists import (
     INT32_MAX,
     first_repeated,
@@ -20,7 +23,6 @@ from hal.core.host_lists import (
     read_integer,
     read_integers,
     read_positions,
-    read_tables,
 )
 from hal.core.pools import FixedTensors
 
@@ -82,10 +84,14 @@ class Batch(FixedTensors):
         self.num_tokens = self.slots.shape[0]
         self.num_sequences = self.kv_lens.shape[0]
         self.device = self.slots.device
+        self.is_refreshed = False
+        """A graph runner overwrites this very object, `host` included, before each replay."""
+        self._is_wrapped = False
         self._capacity: dict[str, int] = {}
         self._first_keys: set[FirstKey] = set()
         self._handle = compiling.register(self)
         self._check_tensors()
+        self._fix("batch")
 
     def __repr__(self) -> str:
         return f"<hal.Batch of {self.num_tokens} tokens in {self.num_sequences} sequences on {self.device}>"
@@ -96,14 +102,14 @@ class Batch(FixedTensors):
     @classmethod
     def create(
         cls,
-        query_lens: Sequence[int],
-        kv_lens: Sequence[int],
-        block_tables: Sequence[Sequence[int]] | None = None,
+        query_lens: Sequence[int] | Integers | Tensor,
+        kv_lens: Sequence[int] | Integers | Tensor,
+        block_tables: Sequence[Sequence[int] | Integers | Tensor] | Integers | Tensor | None = None,
         block_size: int | None = None,
         device: torch.device | str = "cpu",
         *,
         positions: Sequence[int] | Sequence[Sequence[int]] | Tensor | None = None,
-        state_slots: Sequence[int] | None = None,
+        state_slots: Sequence[int] | Integers | Tensor | None = None,
         pad_to: Bucket | int | None = None,
         num_blocks: int | None = None,
     ) -> Batch:
@@ -112,26 +118,29 @@ class Batch(FixedTensors):
         `kv_lens` count the new tokens. `positions` default to each token's index in its sequence; M-RoPE takes one
         row per axis. `pad_to` is a bucket or a token count. Blocks are checked against `num_blocks` if it is given,
         and in any case against the cache when an op is called. A batch for the delta net alone needs no tables.
+        Tables are read fastest as one 2-D array or CPU tensor. Blocks that were freed behind a window are -1.
         """
         queries = read_integers("query_lens", query_lens)
         keys = read_integers("kv_lens", kv_lens, count=len(queries))
         for i, (query_len, kv_len) in enumerate(zip(queries, keys, strict=True)):
             if query_len > kv_len:
                 raise InvalidInput(f"query_lens[{i}] is {query_len}; expected at most kv_lens[{i}], which is {kv_len}")
-        new_tokens = [range(kv - query, kv) for query, kv in zip(queries, keys, strict=True)]
+        query_array, key_array = np.array(queries, np.int64), np.array(keys, np.int64)
+        starts = np.array([0, *accumulate(queries)], np.int64)
+        tokens = read_integer("the sum of query_lens", starts[-1])
+        owners = np.repeat(np.arange(len(queries)), query_array)
+        places = np.arange(tokens) + (key_array - starts[1:])[owners]  # each new token's index in its sequence
         highest, freed = {}, []
+        table: Integers
+        slots: Integers
         if block_tables is None:
-            size, tables, slots = 0, [[0] for _ in queries], [-1] * sum(queries)
+            size, table, slots = 0, np.zeros((len(queries), 1), np.int32), np.full(tokens, -1)
         else:
             size = read_integer("block_size", block_size, minimum=1)
-            tables = read_tables(block_tables, queries, keys, size, num_blocks)
-            slots = [t[p // size] * size + p % size for t, new in zip(tables, new_tokens, strict=True) for p in new]
-            if (slot := first_repeated(slots)) is not None:
-                raise InvalidInput(f"block_tables send two new tokens to block {slot // size}, offset {slot % size}")
-            highest["block"] = max((max(table, default=0) for table in tables), default=0)
-            freed = [
-                (i, t.count(-1) * size, new_tokens[i].start) for i, t in enumerate(tables) if queries[i] and t[0] < 0
-            ]
+            capacity = None if num_blocks is None else read_integer("num_blocks", num_blocks)
+            table, gone, highest["block"] = read_tables(block_tables, query_array, key_array, size, capacity)
+            slots = find_slots(table, owners, places, size)
+            freed = [(i, n * size, keys[i] - queries[i]) for i, n in enumerate(gone.tolist()) if n and queries[i]]
         states = None
         if state_slots is not None:
             states = read_integers("state_slots", state_slots, count=len(queries), minimum=-INT32_MAX)
@@ -139,20 +148,22 @@ class Batch(FixedTensors):
             if (slot := first_repeated(used)) is not None:
                 raise InvalidInput(f"state_slots holds {slot} twice; expected a slot of its own for each sequence")
             highest["state slot"] = max(states, default=0)
-        where = read_positions([p for new in new_tokens for p in new] if positions is None else positions, len(slots))
+        where = read_positions(torch.from_numpy(places) if positions is None else positions, tokens)
         if where.is_cpu and where.numel():
             highest["position"] = int(where.max())
 
-        width = max([1, *map(len, tables)])
         device = read_device(device)
-        int32: dict[str, Any] = {"dtype": torch.int32, "device": device}
+
+        def send(values: Any, dtype: torch.dtype = torch.int32) -> Tensor:
+            return torch.from_numpy(values).to(device, dtype, copy=True)
+
         batch = cls(
-            query_start=torch.tensor([0, *accumulate(queries)], **int32),
-            kv_lens=torch.tensor(keys, **int32),
-            block_table=torch.tensor([t + [0] * (width - len(t)) for t in tables], **int32).view(-1, width),
-            slots=torch.tensor(slots, dtype=torch.int64, device=device),
+            query_start=send(starts),
+            kv_lens=send(key_array),
+            block_table=send(table),
+            slots=send(slots, torch.int64),
             positions=where.to(device, copy=True),
-            state_slots=None if states is None else torch.tensor(states, **int32),
+            state_slots=None if states is None else send(np.array(states, np.int64)),
             block_size=size,
             decode_only=set(queries) == {1},
             max_query_len=max(queries, default=0),
@@ -179,7 +190,7 @@ class Batch(FixedTensors):
         max_kv_len: int | None = None,
         host: HostLengths | None = None,
     ) -> Batch:
-        """Wrap an engine's device tensors without a sync, so without checking their values.
+        """Wrap an engine's device tensors without a sync, so on an accelerator without checking their values.
 
         Contiguous tensors of the fields' own dtypes are shared, and others copied. Give `host` if the lengths are at
         hand: some kernels need it.
@@ -205,7 +216,7 @@ class Batch(FixedTensors):
             max_query_len = 1
         elif max_query_len is None:
             max_query_len = tokens
-        return cls(
+        batch = cls(
             query_start=take("query_start", query_start, (sequences + 1,)),
             kv_lens=kv_lens,
             block_table=block_table,
@@ -218,6 +229,29 @@ class Batch(FixedTensors):
             max_kv_len=room if max_kv_len is None else min(room, read_integer("max_kv_len", max_kv_len)),
             host=host,
         )
+        batch._is_wrapped = True
+        batch._check_lengths()
+        return batch
+
+    def _check_lengths(self) -> None:
+        """Refuse what an engine says of its lengths if they show otherwise, wherever looking takes no sync."""
+        if not self._is_wrapped:
+            return
+        lengths = [] if self.host is None else list(zip(self.host.query_lens, self.host.kv_lens, strict=True))
+        if can_read(self.kv_lens):
+            found = list(zip(self.query_start.diff().tolist(), self.kv_lens.tolist(), strict=True))
+            for i, (said, actual) in enumerate(zip(lengths, found, strict=False)):
+                if said != actual and all(actual):
+                    raise InvalidInput(f"host has the query and KV lengths {said} for sequence {i}; expected {actual}")
+            lengths = found
+        # Lengths that pass the tensors' own sizes are no matter of bounds: the kernels deal with them.
+        room, tokens = self.block_table.shape[1] * self.block_size, self.num_tokens
+        for i, (query_len, kv_len) in enumerate(lengths):
+            if query_len > 0 and self.max_kv_len < min(kv_len, room):
+                raise InvalidInput(f"max_kv_len is {self.max_kv_len}; expected at least kv_lens[{i}], {kv_len}")
+            if kv_len > 0 and self.max_query_len < min(query_len, tokens):
+                bound = "decode_only is set" if self.decode_only else f"max_query_len is {self.max_query_len}"
+                raise InvalidInput(f"{bound}, and sequence {i} has {query_len} new tokens")
 
     def _check_tensors(self) -> None:
         tokens, sequences = self.num_tokens, self.num_sequences
@@ -304,7 +338,8 @@ class Batch(FixedTensors):
             source._check_highest(kind, capacity)
         for first_key in self._first_keys if source._freed else ():
             source._check_freed(first_key)
-        sequences, width = source.num_sequences, source._used_width()
+        # Every column that fits, since a `max_kv_len` that could not be checked may be too low.
+        sequences, width = source.num_sequences, min(source.block_table.shape[1], self.block_table.shape[1])
         self.query_start[: sequences + 1] = source.query_start
         self.query_start[sequences + 1 :] = source.query_start[-1]
         self.block_table.zero_()[:sequences, :width] = source.block_table[:, :width]

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hal.core.errors import InvalidInput
+from hal.core.graph.compiling import is_tracing
 from hal.core.graph.state import can_read
+from hal.core.memory import plain
 from hal.core.spec import Weight
 from hal.core.types import FLOAT_DTYPES, dtype_name
 
@@ -21,14 +24,22 @@ def check(
     name: str, value: Any, shape: Sequence[int | None], dtypes: Collection[torch.dtype], device: torch.device
 ) -> Tensor:
     """Return `value` cut off from autograd, or raise. None in `shape` is any length."""
-    if not isinstance(value, Tensor):
-        raise InvalidInput(f"{name} is {type(value).__name__}; expected a tensor of shape {_show(shape)}")
-    if value.layout is not torch.strided or value.is_nested:
-        raise InvalidInput(f"{name} is a sparse or nested tensor; expected a dense one")
+    try:  # the usual tensor, for which `plain` would take several times as long
+        is_plain = type(value) is Tensor and not is_tracing() and (storage := value.untyped_storage()).data_ptr()
+        if is_plain:
+            found, offset = value.shape, value.storage_offset()
+            end = value.nbytes + offset * value.itemsize if offset else value.nbytes
+            is_plain = value.is_contiguous() and end <= storage.nbytes() and not value.is_neg()
+    except RuntimeError:
+        is_plain = False
+    if not is_plain:
+        if not isinstance(value, Tensor):
+            raise InvalidInput(f"{name} is {type(value).__name__}; expected a tensor of shape {_show(shape)}")
+        value = plain(name, value)
+        found = value.shape
     if value.dtype not in dtypes:
         expected = " or ".join(map(dtype_name, dtypes))
         raise InvalidInput(f"{name} has dtype {dtype_name(value.dtype)}; expected {expected}")
-    found = value.shape
     if found != shape and not _fits(found, shape):
         raise InvalidInput(f"{name} has shape {list(found)}; expected {_show(shape)}")
     if value.device != device:
@@ -52,12 +63,13 @@ def check_weights(
         raise InvalidInput(f"{op} got {', '.join(unknown)}, which this spec does not ask for; it takes {takes}")
     if missing := [f"{name} {_show(w.shape)}" for name, w in expected.items() if w.required and name not in given]:
         raise InvalidInput(f"{op} is missing {', '.join(missing)}")
-    return {name: _check_weight(name, value, expected[name], device) for name, value in given.items()}
+    return {name: _check_weight(name, plain(name, value), expected[name], device) for name, value in given.items()}
 
 
 def check_divisor(name: str, value: Any, shape: Sequence[Any], device: torch.device) -> Tensor:
     """Scales that values are divided by, as float32. One number stands for all of them."""
-    if isinstance(value, int | float):
+    value = plain(name, value)
+    if isinstance(value, Real):
         value = torch.tensor(float(value), dtype=torch.float32, device=device)
     if isinstance(value, Tensor) and value.numel() in (1, math.prod(shape)):
         value = value.reshape(()).expand(*shape) if value.numel() == 1 else value.squeeze()
@@ -68,6 +80,7 @@ def check_divisor(name: str, value: Any, shape: Sequence[Any], device: torch.dev
 
 
 def for_kernel(value: Tensor, weight: Weight) -> Tensor:
+    value = value.detach()  # an alias of our own, whatever the caller then assigns to its tensor's `.data`
     if weight.kind == "matrix":
         return value
     return value.to(torch.float32 if weight.kind == "vector" else torch.int32).contiguous()

@@ -2,6 +2,7 @@
 
 import operator
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from hal.core.checks import INTEGERS, check
 from hal.core.errors import InvalidInput
+from hal.core.memory import plain
 
 INT32_MAX = 2**31 - 1
 
@@ -23,50 +25,37 @@ def read_integer(name: str, value: Any, minimum: int = 0) -> int:
     return number
 
 
-def _listed(name: str, values: Any, count: int | None) -> list[Any]:
+def read_count(name: str, value: Any) -> int:
+    """How many blocks or slots to allocate."""
+    if not isinstance(value, bool):
+        with suppress(TypeError):
+            if (count := operator.index(value)) > 0:
+                return count
+    raise InvalidInput(f"{name} is {value!r}; expected a positive integer")
+
+
+def listed(name: str, values: Any, count: int | None = None) -> list[Any]:
+    values = plain(name, values)
     try:
-        listed = list(values.tolist() if hasattr(values, "tolist") else values)
+        entries = list(values.tolist() if hasattr(values, "tolist") else values)
     except TypeError:
         raise InvalidInput(f"{name} is {values!r}; expected a list") from None
-    if count is not None and len(listed) != count:
-        raise InvalidInput(f"{name} has {len(listed)} entries; expected {count}, as query_lens has")
-    return listed
+    if count is not None and len(entries) != count:
+        raise InvalidInput(f"{name} has {len(entries)} entries; expected {count}, as query_lens has")
+    return entries
 
 
 def read_integers(name: str, values: Any, count: int | None = None, minimum: int = 0) -> list[int]:
-    listed = _listed(name, values, count)
-    if all(type(value) is int and minimum <= value <= INT32_MAX for value in listed):
-        return listed
-    return [read_integer(f"{name}[{i}]", value, minimum) for i, value in enumerate(listed)]
-
-
-def read_tables(
-    block_tables: Any, query_lens: list[int], kv_lens: list[int], block_size: int, num_blocks: int | None
-) -> list[list[int]]:
-    """Each table cut to the blocks that its sequence fills; engines pad the rest with anything.
-
-    A table may start with freed blocks, which are -1 and hold no new token.
-    """
-    tables = []
-    for i, table in enumerate(_listed("block_tables", block_tables, len(kv_lens))):
-        name, needed = f"block_tables[{i}]", -(-kv_lens[i] // block_size)
-        blocks = _listed(name, table, None)[:needed]
-        cached = (kv_lens[i] - query_lens[i]) // block_size
-        freed = next((j for j, block in enumerate(blocks[:cached]) if block != -1), min(cached, len(blocks)))
-        blocks = [-1] * freed + read_integers(name, [0] * freed + blocks[freed:])[freed:]
-        if len(blocks) < needed:
-            raise InvalidInput(f"{name} is too short: it has {len(blocks)} blocks, and {kv_lens[i]} keys need {needed}")
-        if num_blocks is not None and blocks and max(blocks) >= num_blocks:
-            raise InvalidInput(
-                f"{name} holds block {max(blocks)}, which is out of range; expected 0 to {num_blocks - 1}"
-            )
-        tables.append(blocks)
-    return tables
+    entries = listed(name, values, count)
+    if all(type(value) is int and minimum <= value <= INT32_MAX for value in entries):
+        return entries
+    return [read_integer(f"{name}[{i}]", value, minimum) for i, value in enumerate(entries)]
 
 
 def read_positions(values: Any, tokens: int) -> Tensor:
+    values = plain("positions", values)
     try:
-        positions = torch.as_tensor(values)
+        positions = torch.as_tensor(values, device=values.device if isinstance(values, Tensor) else "cpu")
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidInput(f"positions cannot be read as [T] or [axes, T] integers: {error}") from None
     if positions.numel() == 0:

@@ -32,6 +32,7 @@ class Kernel(Generic[SpecT]):
 
     spec_type: ClassVar[type[Spec[Any]]]
     composed: ClassVar[bool] = False
+    _watches_weights: ClassVar[bool] = False  # it notices by itself that a weight's memory was freed
 
     def __init__(self, spec: SpecT, tensors: dict[str, Tensor], backend: Backend, groups: Mapping[str, Any]) -> None:
         self.spec = spec

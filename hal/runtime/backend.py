@@ -13,6 +13,7 @@ from hal.core.capabilities import Capabilities, Support, Target, Verdict, select
 from hal.core.checks import check_weights, for_kernel
 from hal.core.errors import FallbackWarning, InvalidInput, Unsupported
 from hal.core.graph.state import capturing
+from hal.core.graph.tracers import refuse_tracers
 from hal.core.kernel import Offer
 from hal.core.limits import Claims
 from hal.core.spec import Spec
@@ -57,6 +58,7 @@ class Backend:
     def build(self, spec: Spec[OpT], **arguments: Any) -> OpT:
         """Choose the kernel and pack the weights. The op may share their memory, and never changes them."""
         op_type = definition_of(spec).op_type
+        refuse_tracers("build")
         given = {name: value for name, value in arguments.items() if value is not None}
         groups = take_groups(settle(self.capabilities, spec), given)
         with agreement(groups, self.device) as agree_on:
@@ -68,16 +70,18 @@ class Backend:
                 support = support if support.verified else self._select(spec, run_trials=True)
             if support.kernel is None:
                 raise Unsupported("\n  ".join([f"{self.name} cannot run {spec!r}:", *support.reasons]))
-        if not support.native and not support.parts and not self._chosen_by_hand:
-            _warn_once(support)
+            if not support.native and not support.parts and not self._chosen_by_hand:
+                _warn_once(support)
+            expected = spec.tensors()
+            prepared = spec._on_rank({name: for_kernel(t, expected[name]) for name, t in tensors.items()}, groups)
 
-        expected = spec.tensors()
-        prepared = {name: for_kernel(tensor, expected[name]) for name, tensor in tensors.items()}
         for_parts = copy.copy(self)
         for_parts._pinned = {}
-        kernel = self._offers[spec.op, support.kernel].kernel(spec, spec._on_rank(prepared, groups), for_parts, groups)
         small = {name: tensor for name, tensor in tensors.items() if expected[name].kind != "matrix"}
-        return cast(OpT, op_type(kernel, support, small))
+        with agreement(groups, self.device) as agree_on:  # again, since packing can fail on one rank alone
+            agree_on(spec)
+            kernel = self._offers[spec.op, support.kernel].kernel(spec, prepared, for_parts, groups)
+            return cast(OpT, op_type(kernel, support, small))
 
     def with_kernel(self, name: str, *, op: str | None = None) -> Backend:
         """This backend held to the kernel called `name`, with no trial or warning. For tests and benchmarks.

@@ -6,7 +6,7 @@ kind and every batch. Caches and states travel as mutated tensors, because the c
 
 from __future__ import annotations
 
-import itertools
+import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -16,11 +16,12 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
+from hal.core.errors import CaptureError
+
 # Not `torch.compiler.is_compiling`, which is also true in a thread that runs eagerly while another compiles.
 is_tracing = torch.compiler.is_dynamo_compiling
 
 _objects: WeakValueDictionary[int, Any] = WeakValueDictionary()
-_serial = itertools.count()
 
 MAX_RESULTS = 4
 Result = tuple[Sequence[int], torch.dtype]  # shape and dtype
@@ -31,14 +32,20 @@ _operators: dict[tuple[int, int], Any] = {}  # by the number of a pool's tensors
 
 def register(value: Any) -> Tensor:
     """A handle that `find` turns back into `value`, for as long as that lives."""
-    serial = next(_serial)
-    _objects[serial] = value
-    return torch.full((1,), serial, dtype=torch.int64, device="cpu")
+    number = secrets.randbits(63)  # not a count: a saved program must find nothing in another process
+    _objects[number] = value
+    return torch.full((1,), number, dtype=torch.int64, device="cpu")
 
 
 def find(handle: Tensor) -> Any:
     with torch._C.DisableTorchFunction():
-        return _objects[handle.tolist()[0]]
+        found = _objects.get(handle.tolist()[0])
+    if found is None:
+        raise CaptureError(
+            "this program names a hal op, cache or batch that was freed or is another process's; "
+            "build the ops here and trace again"
+        )
+    return found
 
 
 def for_trace(pool: Tensor) -> Tensor:

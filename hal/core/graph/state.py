@@ -5,20 +5,31 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 if TYPE_CHECKING:
     from hal.core.graph.tape import Tape
+    from hal.core.memory import Held
 
 T = TypeVar("T")
+
+
+@dataclass
+class Uses:
+    """What a step's ops check at each call, and a replay has to check for them."""
+
+    memory: set[Held] = field(default_factory=set)
+    groups: set[Any] = field(default_factory=set)
 
 
 class _State(threading.local):
     capturing = False
     on_demand = False  # the runner is capturing a bucket at its first use, which other ranks know nothing of
     tape: Tape | None = None
+    uses: Uses | None = None  # where the runner that is running its step notes what the step depends on
 
 
 state = _State()

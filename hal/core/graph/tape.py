@@ -56,6 +56,8 @@ class Tape:
         self._exit.close()
 
     def replay(self) -> None:
+        if state.tape is not None:
+            raise CaptureError("a graph is replayed inside a capture, which would miss its launches; call its step")
         with torch.inference_mode():
             for step in self.steps:
                 results = step.function(*step.args, **step.kwargs)

@@ -11,6 +11,8 @@ from torch import Tensor
 from hal.core.checks import FLOATS, check, check_divisor
 from hal.core.errors import InvalidInput
 from hal.core.graph.compiling import is_tracing, trace
+from hal.core.graph.state import can_read
+from hal.core.memory import plain
 from hal.core.pools import Indices, Pool, check_indices, check_no_overlap, copy_entries, put_rows
 from hal.core.types import CacheLayout, dtype_name
 from hal.ops.attention.cache_codes import CODE_DTYPES, decode, encode_fp8, encode_int8
@@ -51,7 +53,7 @@ class KVCache(Pool):
         v_scale: Tensor | float | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        k, v = _fp8_as_bytes(k), _fp8_as_bytes(v)
+        k, v = _fp8_as_bytes(plain("k", k)), _fp8_as_bytes(plain("v", v))
         self.k = check("k", k, (None,) * 4, (*FLOATS, *_CACHE_DTYPES), getattr(k, "device", torch.device("cpu")))
         self.v = check("v", v, (*k.shape[:3], None), (k.dtype,), k.device)
         if self.k.numel() == 0 or self.v.numel() == 0:
@@ -86,9 +88,11 @@ class KVCache(Pool):
         slots = check_indices("slots", slots, self.num_blocks * self.block_size, device, skip_negative=True)
         count = slots.shape[0]
         if isinstance(k, Tensor) and isinstance(v, Tensor) and k.ndim and v.ndim and k.shape[0] == v.shape[0] > count:
-            k, v = k[:count], v[:count]  # engines pad these for a graph, and not the slots
+            k, v = plain("k", k)[:count], plain("v", v)[:count]  # engines pad these for a graph, and not the slots
         k = check("k", k, (count, heads, key_dim), (dtype,), device)
         v = check("v", v, (count, heads, value_dim), (dtype,), device)
+        if self._is_aliased and can_read(k) and not torch.allclose(k[..., :value_dim], v[..., :key_dim], 0, 0, True):
+            raise InvalidInput("k and v differ, and this cache keeps both in the same memory; expected separate ones")
         if count:
             self._store(k, v, self, slots.contiguous())
 

@@ -12,6 +12,7 @@ from hal.core.batch import Batch, check_batch
 from hal.core.checks import check
 from hal.core.errors import InvalidInput
 from hal.core.graph.compiling import find, is_tracing, trace
+from hal.core.host_lists import read_count
 from hal.core.kernel import Kernel
 from hal.core.op import KernelT, Op
 from hal.core.pools import check_no_overlap
@@ -211,6 +212,8 @@ class CacheOp(Op[SpecT, KernelT]):
 
 
 class Attention(CacheOp[AttentionSpec, AttentionKernel]):
+    _writes_pools = False
+
     def __init__(self, kernel: AttentionKernel, *args: Any) -> None:
         super().__init__(kernel, *args)
         self._static_scales: list[Any] = [self._small_tensors.get(name, 1.0) for name in SCALES]
@@ -279,8 +282,7 @@ class Attention(CacheOp[AttentionSpec, AttentionKernel]):
         return blocks * block_size * self.spec.cache_bytes_per_token
 
     def _cache_shape(self, num_blocks: int) -> tuple[int, int, int, int]:
-        if not isinstance(num_blocks, int) or num_blocks < 1:
-            raise InvalidInput(f"num_blocks is {num_blocks!r}; expected a positive integer")
+        num_blocks = read_count("num_blocks", num_blocks)
         return num_blocks, self.spec.block_size or 0, self.spec.num_kv_heads, self.spec.head_dim
 
     def _untraced(self, inputs: list[Any], pool: Any) -> Any:

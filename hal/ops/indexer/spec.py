@@ -122,6 +122,8 @@ class IndexerKernel(Kernel[IndexerSpec]):
 
 
 class Indexer(Op[IndexerSpec, IndexerKernel]):
+    _writes_pools = False
+
     def __init__(self, kernel: IndexerKernel, *args: Any) -> None:
         super().__init__(kernel, *args)
         spec = self.spec

@@ -11,8 +11,8 @@ from pydantic import model_validator
 from torch import Tensor
 
 from hal.core.checks import FLOATS, check
-from hal.core.collectives import sum_over
-from hal.core.errors import CaptureError, InvalidInput
+from hal.core.collectives import Unprepared, sum_over
+from hal.core.errors import InvalidInput
 from hal.core.graph.compiling import is_tracing, trace
 from hal.core.graph.state import state
 from hal.core.kernel import Kernel
@@ -219,7 +219,7 @@ class MoE(Op[MoESpec, MoEKernel]):
         if exchange == "all_to_all" and self.spec.ep_size > 1:
             if state.on_demand:
                 # This rank's warm-up exchanges would pair up with another rank's real ones.
-                raise CaptureError("a step with all_to_all must be captured by all ranks at once: call runner.prepare")
+                raise Unprepared("a step with all_to_all must be captured by all ranks at once: call runner.prepare")
             share = self._kernel.all_to_all(x, token_ids, logits, routing)
             groups = {name: group for name, group in groups.items() if name == "tp_group"}
         elif tokens:

@@ -12,6 +12,7 @@ from hal.core.batch import Batch, check_batch
 from hal.core.checks import check
 from hal.core.errors import InvalidInput
 from hal.core.graph.compiling import find, is_tracing, trace
+from hal.core.host_lists import read_count
 from hal.core.kernel import Kernel
 from hal.core.op import Op
 from hal.core.pools import Indices, Pool, copy_entries
@@ -174,8 +175,7 @@ class Pooling(Op[PoolingSpec, PoolingKernel]):
     @torch.inference_mode(False)  # or it could be written only in that mode
     def new_state(self, num_slots: int) -> PoolingState:
         """A zeroed pool."""
-        if not isinstance(num_slots, int) or num_slots < 1:
-            raise InvalidInput(f"num_slots is {num_slots!r}; expected a positive integer")
+        num_slots = read_count("num_slots", num_slots)
         return PoolingState(torch.zeros(num_slots, *self.spec.tail_shape, dtype=self.spec.dtype, device=self.device))
 
     def _check_step(self, state: Any, batch: Batch) -> None:

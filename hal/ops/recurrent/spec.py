@@ -11,6 +11,7 @@ from hal.core.batch import Batch, check_batch
 from hal.core.checks import FLOATS, check
 from hal.core.errors import InvalidInput
 from hal.core.graph.compiling import find, is_tracing, trace
+from hal.core.host_lists import read_count
 from hal.core.kernel import Kernel
 from hal.core.op import Op
 from hal.core.spec import DTYPE, OpT, Option, Options, Spec
@@ -98,8 +99,7 @@ class RecurrentOp(Op[RecurrentSpecT, RecurrentKernelT]):
     @torch.inference_mode(False)  # or it could be written only in that mode
     def new_state(self, num_slots: int) -> RecurrentState:
         """A zeroed pool."""
-        if not isinstance(num_slots, int) or num_slots < 1:
-            raise InvalidInput(f"num_slots is {num_slots!r}; expected a positive integer")
+        num_slots = read_count("num_slots", num_slots)
         tensors = {}
         for name, (shape, dtype) in self._entries.items():
             tensor = torch.zeros(num_slots, *shape, dtype=dtype, device=self.device)

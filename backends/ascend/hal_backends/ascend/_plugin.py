@@ -45,14 +45,14 @@ class AscendPlugin(SdkPlugin):
             stream = self.warm_up(step)
         with watch_attention() as batches:
             graph = self.record(stream, step, auto_dispatch_capture=True)
-        if any(batch is not batches[0] for batch in batches):
-            raise CaptureError("the step gives attention several batches; a replay can refresh the lengths of only one")
+        if len(set(batches)) > 1 and not all(batch.is_refreshed for batch in batches):
+            raise CaptureError("the step gives attention several batches; pass each one to a hal.GraphRunner")
 
         def replay(batch: Batch | None) -> None:
             if batches:
-                lengths = decode_lengths(_refreshed(batches[0], batch))
+                lengths = {each: decode_lengths(_refreshed(each, batch)) for each in set(batches)}
                 self.runtime.current_stream().synchronize()  # an update must not overtake the previous replay
-                graph.update(cpu_update_input=[lengths] * len(batches))
+                graph.update(cpu_update_input=[lengths[each] for each in batches])
             graph.replay()
 
         return replay
@@ -82,7 +82,7 @@ class AscendPlugin(SdkPlugin):
 
 
 def _refreshed(captured: Batch, given: Batch | None) -> Batch:
-    batch = captured if given is None else given
+    batch = captured if given is None or captured.is_refreshed else given
     if batch.host is None or batch.num_sequences != captured.num_sequences:
         raise InvalidInput(f"batch is {batch}; this replay needs host lengths for {captured.num_sequences} sequences")
     return batch

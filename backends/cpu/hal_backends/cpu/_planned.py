@@ -16,6 +16,8 @@ _WIDEST_GROUP = 128  # columns
 
 
 class Planned(Kernel[Any]):
+    _watches_weights = True
+
     def prepare(self) -> None:
         # Aliases of our own keep the memory alive, whatever the caller then assigns to its tensors' `.data`.
         self.tensors = {name: dense_rows(tensor.detach()) for name, tensor in self.tensors.items()}
