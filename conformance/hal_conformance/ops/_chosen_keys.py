@@ -49,10 +49,9 @@ def judge_sequence(
         return
     if refuse(is_used & (chosen >= visible), "expected only candidates that it sees"):
         return
-    scores, margins = _scores(spec, q, weights, keys)
-    low, middle, high = (sample.by_candidate(scores + side * margins, seen) for side in (-1, 0, 1))
-    unseen = low.shape[2] - 1
-    times = torch.zeros_like(low).scatter_add_(2, chosen.where(is_used, unseen), is_used.double())
+    most = int(visible[-1])
+    candidates = torch.arange(most + 1)  # no query sees the last
+    times = torch.zeros(*chosen.shape[:2], most + 1).scatter_add_(2, chosen.where(is_used, most), is_used.float())
     if refuse(times > 1, "expected distinct candidates"):
         return
     if spec.expands:
@@ -60,13 +59,17 @@ def judge_sequence(
             return
     elif refuse(~is_used & (indices != -1), "expected -1 after them"):
         return
-    candidates = torch.arange(low.shape[2])
+    if most <= spec.top_k:  # every candidate is chosen
+        return
     is_local = (candidates < visible) & (candidates >= visible - spec.local_groups)
-    if refuse(is_local & (times == 0), f"expected the last {spec.local_groups} among them"):
+    if spec.local_groups and refuse(is_local & (times == 0), f"expected the last {spec.local_groups} among them"):
         return
 
+    scores, margins = _scores(spec, q, weights, keys)
+    low, high = sample.by_candidate(scores - margins, seen), sample.by_candidate(scores + margins, seen)
+    middle = (low + high) / 2
     # With NaN or infinity among a query's scores, any valid choice will do.
-    is_finite = (middle.isfinite() | (candidates >= visible)).all(2) & margins.isfinite().all(2)
+    is_finite = (middle.isfinite() | (candidates >= visible)).all(2)
     taken = high.masked_fill((times == 0) | is_local, math.inf).min(2)
     passed = low.masked_fill(times > 0, -math.inf).max(2)
     compared = is_finite & taken.values.isfinite() & passed.values.isfinite()

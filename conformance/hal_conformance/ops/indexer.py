@@ -12,7 +12,7 @@ from hal.core.random import Random
 from hal.ops.indexer.sample import IndexerSample
 from hal_conformance._checks.registry import Calls, Check, Variants, check, each, if_thorough, unless_light, varied
 from hal_conformance._draw import Draw
-from hal_conformance._jobs import Call, Outcome
+from hal_conformance._jobs import Call, Outcome, Tensors
 from hal_conformance._oracle.compare import Expected
 from hal_conformance._oracle.values import Findings
 from hal_conformance._picker import Picker
@@ -34,6 +34,16 @@ _KINDS: dict[str, dict[str, Any]] = {
     "pooled-groups": {"top_k": 512, "pool_ratio": 4, "expands": True},
     "block-maxima": {"top_k": 16, "group_size": 128, "local_groups": 1, "per_head": True},
 }
+
+
+class _StoreOnly:
+    """The reference's cache and the shape of its result. Its choice is only one of the right ones, so none is made."""
+
+    def __init__(self, reference: hal.Indexer) -> None:
+        self.spec, self.wrap_cache = reference.spec, reference.wrap_cache
+
+    def __call__(self, q: Tensor, *others: Any) -> Tensor:
+        return torch.empty(self.spec._result_shape(len(q)), dtype=torch.int32)
 
 
 class IndexerSuite(Suite):
@@ -68,6 +78,9 @@ class IndexerSuite(Suite):
 
     def entry_elements(self, spec: Any) -> int:
         return spec.block_size * spec.head_dim
+
+    def build_reference(self, spec: Any, weights: Tensors) -> Any:
+        return _StoreOnly(super().build_reference(spec, weights))
 
     def result_dtype(self, call: Call, name: str) -> torch.dtype:
         return torch.int32

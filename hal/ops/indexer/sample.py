@@ -52,9 +52,7 @@ class IndexerSample(BatchSample[IndexerSpec]):
         return {"k": pool}
 
     def written(self, name: str, sequences: Sequences) -> tuple[Tensor, ...]:
-        slots = self._key_slots(sequences.create())
-        slots = slots[slots >= 0]
-        return slots // self.block_size, slots % self.block_size // self.spec.pool_ratio
+        return sequences.written_blocks(self.spec.pool_ratio)
 
     def new_pool(self, op: Any, entries: int) -> IndexerCache:
         return op.new_cache(entries)

@@ -8,7 +8,7 @@ import torch
 from pydantic import NonNegativeInt, model_validator
 from torch import Tensor
 
-from hal.core.batch import Batch, check_batch
+from hal.core.batch import Batch
 from hal.core.checks import check
 from hal.core.errors import InvalidInput
 from hal.core.graph.compiling import find, is_tracing, trace
@@ -18,6 +18,7 @@ from hal.core.op import Op
 from hal.core.spec import DTYPE, Option, Options, Spec, Weight
 from hal.core.types import Count, DType
 from hal.ops.indexer.cache import IndexerCache, rows_per_block, store
+from hal.ops.paged import check_paged_batch
 from hal.ops.portable_math import tokens_seen
 
 if TYPE_CHECKING:
@@ -127,7 +128,7 @@ class Indexer(Op[IndexerSpec, IndexerKernel]):
     def __init__(self, kernel: IndexerKernel, *args: Any) -> None:
         super().__init__(kernel, *args)
         spec = self.spec
-        self._needs_host = kernel.backend._offers[spec.op, self.support.kernel or ""].claims.host_lengths
+        self._claims = kernel.backend._offers[spec.op, self.support.kernel or ""].claims
         self._cache_form = (self.device, spec.dtype, spec.head_dim, spec.block_size, spec.pool_ratio)
 
     def __call__(self, q: Tensor, weights: Tensor | None, cache: IndexerCache, batch: Batch) -> Tensor:
@@ -139,8 +140,10 @@ class Indexer(Op[IndexerSpec, IndexerKernel]):
         if is_tracing():
             inputs = [q, weights, batch._handle, cache._handle, *cache._traced]
             return trace(self._handle, inputs, (spec._result_shape(q.shape[0]), torch.int32))
-        self._check_step(cache, batch)
+        self._check_cache(cache)
+        check_paged_batch(batch, cache, self.device, self._claims)
         tokens = batch.num_tokens
+        self._admit(tokens, batch)
         q = check("q", q, (tokens, spec.num_heads, spec.head_dim), (spec.dtype,), self.device)
         if weights is not None:
             if spec.per_head:
@@ -180,19 +183,6 @@ class Indexer(Op[IndexerSpec, IndexerKernel]):
             raise InvalidInput(
                 "; ".join(f"cache has {n} {got}; expected {want}" for n, got, want in pairs if got != want)
             )
-
-    def _check_step(self, cache: IndexerCache, batch: Batch) -> None:
-        self._check_cache(cache)
-        check_batch(batch, self.device)
-        if batch.block_size != cache.block_size:
-            found = f"block_size {batch.block_size}" if batch.block_size else "no block_tables"
-            raise InvalidInput(f"batch has {found}; expected the cache's block_size, {cache.block_size}")
-        batch._check_below("block", cache.num_blocks)
-        if self._needs_host and batch.host is None:
-            raise InvalidInput(
-                f"kernel {self.support.kernel} reads lengths on the host; give Batch.from_tensors `host`"
-            )
-        self._admit(batch.num_tokens, batch)
 
     def _untraced(self, inputs: list[Any], pool: Any) -> Any:
         q, weights, batch, cache, *tensors = inputs
