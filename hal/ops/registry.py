@@ -46,6 +46,9 @@ from hal.ops.moe.spec import MoE
 from hal.ops.norm.portable import PortableNorm
 from hal.ops.norm.sample import NormSample
 from hal.ops.norm.spec import Norm
+from hal.ops.pooled_attention.portable import ComposedPooledAttention
+from hal.ops.pooled_attention.sample import PooledAttentionSample
+from hal.ops.pooled_attention.spec import PooledAttention
 from hal.ops.pooling.portable import PortablePooling
 from hal.ops.pooling.sample import PoolingSample
 from hal.ops.pooling.spec import Pooling
@@ -83,6 +86,7 @@ _BUILT_IN = (
     OpDefinition(Indexer, (portable_offer(PortableIndexer),), IndexerSample),
     OpDefinition(Pooling, (portable_offer(PortablePooling),), PoolingSample),
     OpDefinition(HyperConnection, (portable_offer(PortableHyperConnection),), HyperConnectionSample),
+    OpDefinition(PooledAttention, (portable_offer(ComposedPooledAttention),), PooledAttentionSample),
 )
 
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import torch
@@ -53,6 +54,17 @@ class Sequences:
         total = max(at_least, len(self.kv_lens) + SPARE_ENTRIES)
         self.state_slots = rng.sample(range(total), len(self.kv_lens))
         return total
+
+    def free_behind(self, first_key: Callable[[int], int], pools: Collection[Tensor]) -> None:
+        """Keys behind a sequence's first query become NaN, and every other sequence gives up the blocks of them."""
+        assert self.block_size and self.tables is not None
+        for index, table in enumerate(self.tables):
+            whole, rest = divmod(first_key(self.kv_lens[index] - self.query_lens[index]), self.block_size)
+            for pool in pools:
+                pool[table[:whole]] = math.nan
+                pool[table[whole : whole + 1], :rest] = math.nan
+            if index % 2 == 0:
+                table[:whole] = [-1] * whole
 
     def draw_indices(self, values: Random, top_k: int, pool_ratio: int = 1) -> Tensor:
         """For each new token, up to `top_k` of the rows that it sees, in any order and then -1. Some get fewer."""

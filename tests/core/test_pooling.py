@@ -108,3 +108,27 @@ def test_hyper_connections_are_those_of_transformers(backend):
     torch.testing.assert_close(ops[1](streams, update=x.sin(), gains=gains), modules[1](expected)[0])
     with pytest.raises(hal.InvalidInput, match="gains is missing"):
         ops[0](streams, update=x)
+
+
+@pytest.mark.parametrize("kernel", ["reference", "composed"])
+def test_the_pooled_cache_may_have_blocks_of_its_own_while_the_window_frees_its(kernel):
+    spec = hal.PooledAttentionSpec(2, 8, 3, 2, torch.float32, has_sinks=True, block_size=4, frees_blocks=True)
+    weights, generator = sample_weights(spec), torch.Generator().manual_seed(0)
+    op = hal.get_backend("reference").with_kernel(kernel, op=spec.op).build(spec, **weights)
+    q, rows, pooled_rows = (torch.randn(shape, generator=generator) for shape in ([1, 2, 8], [3, 8], [5, 8]))
+    cache, pooled = op.new_cache(1), op.new_pooled_cache(3)
+    cache.write(rows, [0, 1, 2])
+    pooled.write(pooled_rows, [9, 11, 1, 3, 5])
+    batch, pooled_batch = (hal.Batch.create([1], [11], [table], 4) for table in ([-1, -1, 0], [2, 0, 1]))
+    keys = torch.cat([rows, pooled_rows])
+    expected = torch.cat([q[0] @ keys.T / 8**0.5, weights["sinks"][:, None]], 1).softmax(1)[:, :-1] @ keys
+    torch.testing.assert_close(op(q, cache, pooled, batch, pooled_batch=pooled_batch)[0], expected)
+    other_lengths = hal.Batch.create([1], [10], [[2, 0, 1]], 4)
+    for message, call in {
+        "is -1, and its key 0 is needed": lambda: op(q, cache, pooled, batch),
+        "other lengths": lambda: op(q, cache, pooled, batch, pooled_batch=other_lengths),
+        "cache has pool_ratio 2; expected 1": lambda: op(q, pooled, cache, batch),
+        "indices is given": lambda: op(q, cache, pooled, batch, pooled_batch=pooled_batch, indices=q),
+    }.items():
+        with pytest.raises(hal.InvalidInput, match=message):
+            call()

@@ -119,20 +119,8 @@ class AttentionSample(CacheSample[AttentionSpec]):
         for pool in pools.values():
             pool.flatten(0, 1)[cached] = self.rows(len(cached), *pool.shape[2:])
         if self.spec.frees_blocks:
-            self._free(sequences, pools)
+            sequences.free_behind(self.spec._first_key, pools.values())
         return self.encoded(pools)
-
-    def _free(self, sequences: Sequences, pools: Tensors) -> None:
-        """Keys behind a sequence's first query become NaN, and every other sequence gives up the blocks of them."""
-        assert sequences.tables is not None
-        for index, table in enumerate(sequences.tables):
-            hidden = self.spec._first_key(sequences.kv_lens[index] - sequences.query_lens[index])
-            whole, rest = divmod(hidden, self.block_size)
-            for pool in pools.values():
-                pool[table[:whole]] = math.nan
-                pool[table[whole : whole + 1], :rest] = math.nan
-            if index % 2 == 0:
-                table[:whole] = [-1] * whole
 
     def wrap(self, op: Any, tensors: Tensors) -> KVCache:
         return op.wrap_cache(**tensors)

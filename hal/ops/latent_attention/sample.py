@@ -117,6 +117,8 @@ class LatentAttentionSample(LatentCacheSample[LatentAttentionSpec]):
         pool = torch.full((*shape, width), math.nan, dtype=self.dtype, device=self.random.device)
         cached = sequences.cached_slots(spec.pool_ratio)
         pool[cached // self.block_size, cached % self.block_size // spec.pool_ratio] = self.rows(len(cached), width)
+        if spec.frees_blocks:
+            sequences.free_behind(spec._first_key, [pool])
         return self.encoded(pool)
 
     def wrap(self, op: Any, tensors: Tensors) -> LatentCache:

@@ -57,6 +57,7 @@ class LatentAttentionSpec(Spec["LatentAttention"]):
         "top_k": Option(None, revision=2),
         "pool_ratio": Option(1, revision=2),
         "returns_lse": NEW_FLAG,
+        "frees_blocks": NEW_FLAG,
     }
     free = ("scale",)
 
@@ -78,6 +79,8 @@ class LatentAttentionSpec(Spec["LatentAttention"]):
     cache_layout: LatentLayout | None = None
     cache_dtype: CacheDType | None = None
     """None keeps rows in `dtype`. With "fp8", `build` takes `latent_scale` and `rotary_scale`, which default to 1."""
+    frees_blocks: bool = False
+    """Rows behind the first query's window may hold NaN, and their blocks may be -1."""
 
     @model_validator(mode="after")
     def _check(self) -> LatentAttentionSpec:
@@ -85,6 +88,8 @@ class LatentAttentionSpec(Spec["LatentAttention"]):
             raise ValueError(f"head_dim is {self.head_dim} and value_dim is {self.value_dim}; expected both or neither")
         if self.window and (self.top_k or self.pool_ratio > 1):
             raise ValueError("window counts tokens back from the query's own, so it excludes top_k and pool_ratio")
+        if self.frees_blocks and not self.window:
+            raise ValueError("frees_blocks is True; expected a window, behind which blocks can be freed")
         return self
 
     @property
@@ -123,6 +128,10 @@ class LatentAttentionSpec(Spec["LatentAttention"]):
     @property
     def _stored_dtype(self) -> torch.dtype:
         return CODE_DTYPES[self.cache_dtype] if self.cache_dtype else self.dtype
+
+    def _first_key(self, index: int) -> int:
+        """The first key that the query at this index of its sequence may see."""
+        return max(0, index + 1 - self.window) if self.window else 0
 
     def traits(self) -> dict[str, Scalar]:
         traits = super().traits() | {"bare": self.bare, "has_rotary": self.rotary_dim > 0}
@@ -167,6 +176,15 @@ class LatentAttentionKernel(Kernel[LatentAttentionSpec]):
         store(rows, cache, slots)
 
 
+def check_latent_cache(name: str, cache: Any, form: tuple[Any, ...]) -> None:
+    if not isinstance(cache, LatentCache):
+        raise InvalidInput(f"{name} is {type(cache).__name__}; expected a hal.LatentCache")
+    if cache._form != form:
+        names = ("device", "dtype", "block_size", "pool_ratio", "latent_dim", "rotary_dim", "cache_dtype")
+        pairs = zip(names, cache._form, form, strict=True)
+        raise InvalidInput("; ".join(f"{name} has {n} {got}; expected {want}" for n, got, want in pairs if got != want))
+
+
 class LatentCacheOp(Op[SpecT, KernelT]):
     """An op that is called with a latent cache and a batch."""
 
@@ -178,16 +196,10 @@ class LatentCacheOp(Op[SpecT, KernelT]):
         self._layouts = frozenset(limit.one_of or () if limit else ["joined"])
         sizes = (attention.block_size, attention.pool_ratio, attention.latent_dim, attention.rotary_dim)
         self._cache_form = (self.device, attention.dtype, *sizes, attention.cache_dtype)
+        self._reach = (attention._first_key,) if attention.frees_blocks else ()
 
     def _check_cache(self, cache: Any) -> None:
-        if not isinstance(cache, LatentCache):
-            raise InvalidInput(f"cache is {type(cache).__name__}; expected a hal.LatentCache")
-        if cache._form != self._cache_form:
-            names = ("device", "dtype", "block_size", "pool_ratio", "latent_dim", "rotary_dim", "cache_dtype")
-            pairs = zip(names, cache._form, self._cache_form, strict=True)
-            raise InvalidInput(
-                "; ".join(f"cache has {n} {got}; expected {want}" for n, got, want in pairs if got != want)
-            )
+        check_latent_cache("cache", cache, self._cache_form)
         if self._layouts.isdisjoint(cache.layouts):
             raise InvalidInput(
                 f"cache has layout {cache.layouts[0]}, which kernel {self.support.kernel} does not take; "
@@ -196,7 +208,7 @@ class LatentCacheOp(Op[SpecT, KernelT]):
 
     def _check_step(self, cache: LatentCache, batch: Batch) -> None:
         self._check_cache(cache)
-        check_paged_batch(batch, cache, self.device, self._claims)
+        check_paged_batch(batch, cache, self.device, self._claims, *self._reach)
         self._admit(batch.num_tokens, batch)
 
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from hal.core.capabilities import Capabilities
 
 _OF_CACHE = (*LATENT_SIZES, *LATENT_OPTIONS)
-_OF_SCORES = ("scale", "value_dim", "window", "has_sinks", "top_k", "returns_lse")
+_OF_SCORES = ("scale", "value_dim", "window", "has_sinks", "top_k", "returns_lse", "frees_blocks")
 
 
 class LatentQKVSpec(Spec["LatentQKV"]):

@@ -19,6 +19,7 @@ from hal_backends.cpu.reference import (
     merge,
     moe,
     norm,
+    pooled_attention,
     pooling,
     qkv,
     router,
@@ -42,6 +43,7 @@ KERNELS: list[type[Kernel[Any]]] = [
     indexer.Indexer,
     pooling.Pooling,
     hyper_connection.HyperConnection,
+    pooled_attention.PooledAttention,
 ]
 
 

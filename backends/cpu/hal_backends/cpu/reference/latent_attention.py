@@ -18,12 +18,13 @@ class LatentAttention(LatentAttentionKernel):
         out = q.new_zeros(len(q), spec.num_heads, spec.output_dim)
         lse = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
         for sequence, rows, kv_len in sequences(batch):
-            last_tokens = torch.arange(kv_len)[ratio - 1 :: ratio]
+            first = max(0, kv_len - len(rows) + 1 - spec.window) if spec.window else 0  # earlier blocks may be freed
+            last_tokens = torch.arange(first, kv_len)[ratio - 1 :: ratio]
             blocks = batch.block_table[sequence, last_tokens // cache.block_size].long()
             check_range("block", blocks.unique(), cache.num_blocks, lowest=0)
             keys, values = self._expand(read(cache, (blocks, last_tokens % cache.block_size // ratio)))
             for row in rows:
-                end = (kv_len - (rows[-1] - row)) // ratio
+                end = (kv_len - (rows[-1] - row)) // ratio - first
                 seen: slice | list[int] = slice(max(0, end - spec.window) if spec.window else 0, end)
                 if indices is not None:
                     seen = [index for index in indices[row].tolist() if 0 <= index < end]
