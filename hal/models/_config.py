@@ -111,6 +111,11 @@ class Config(Fields):
     no_rope_layer_interval: Size | None = None
     layer_rope_theta: Annotated[list[Annotated[float, Field(ge=0)] | None], Field(max_length=_MAX_LAYERS)] | None = None
 
+    compress_rates: dict[str, Annotated[int, Field(ge=2, lt=2**31)]] = {}
+    q_lora_rank: Size | None = None
+    o_groups: Annotated[int, Field(ge=1, le=1024)] = 1
+    o_lora_rank: Size = 1
+
     index_n_heads: Size = 1
     index_head_dim: Size = 1
     index_topk: Size = 1

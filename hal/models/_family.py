@@ -51,6 +51,8 @@ class Names:
     mamba: str = "mamba"
     router: tuple[str, ...] = ("mlp.gate",)
     selection_bias: tuple[str, ...] = ("mlp.gate.e_score_correction_bias",)
+    token_table: tuple[str, ...] = ()
+    """Of a hashed router."""
     experts: tuple[Network, ...] = (network("mlp.experts.{}"), STACKED_EXPERTS)
     shared: tuple[Network, ...] = (network("mlp.shared_experts"),)
     dense: tuple[Network, ...] = (network("mlp"),)
@@ -146,6 +148,8 @@ class Family:
     mrope_interleaved: bool = True
 
     indexer: IndexerStyle | None = None
+    pools_rows: bool = False
+    """Every layer has DeepSeek-V4's attention, with the pooling ratio that `compress_rates` gives its type."""
 
     gated_experts: bool = True
     """Also of the shared expert and of dense layers."""

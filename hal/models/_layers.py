@@ -27,6 +27,7 @@ from hal.models._family import CHUNKED, CONV, FULL, INDEXED, KDA, LINEAR, MAMBA,
 from hal.models._indexer_layers import chosen_keys, indexer_layer, rope_of
 from hal.models._layer_plan import LayerPlan, Quants
 from hal.models._ngram_layers import ngram_specs
+from hal.models._pooled_layers import pooled_layer
 from hal.models._recurrent_layers import kda_specs, mamba_specs
 from hal.models._rope import rope_gaps, rope_spec
 from hal.models._shard import Shard
@@ -48,7 +49,6 @@ _ACTIVATIONS = {
 _SCORINGS = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
 _NO_OP = {
     "latent": ["latent attention (MLA), with its projections and cache"],
-    "compressed": ["compressed and sparse attention, with its indexer", "hyper-connections between layers"],
 }
 
 
@@ -137,6 +137,8 @@ class LayerBuilder:
     def _mixer(self, plan: LayerPlan) -> Specs:
         if plan.mixer not in self.config.family.mixers:
             return self._gap(f"layers of type {brief(plan.mixer)}")
+        if self.config.family.pools_rows:
+            return pooled_layer(self, plan)
         if plan.mixer in _NO_OP:
             return self._gap(*_NO_OP[plan.mixer])
         if plan.mixer == NONE:

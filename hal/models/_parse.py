@@ -175,7 +175,7 @@ def _family_fields(family: Family, text: RawConfig) -> tuple[dict[str, Any], dic
 def _rope(family: Family, text: RawConfig, notes: list[str]) -> Any:
     scaling, parameters = text.get("rope_scaling"), text.get("rope_parameters")
     rope = scaling or parameters
-    if rope is None or not {FULL, INDEXED} & set(family.mixers):
+    if rope is None or not ({FULL, INDEXED} & set(family.mixers) or family.pools_rows):
         return family.defaults.get("rope_parameters", {})
     if not isinstance(rope, Mapping) or family.rope_layers == "by_type":
         return rope

@@ -50,6 +50,20 @@ SIZES: dict[str, dict[str, Any]] = {
     | _WINDOW
     | {"head_dim": 32, "num_hidden_layers": 3, "first_k_dense_replace": 1, "sliding_window_pattern": 2}
     | {"prefix_dense_intermediate_size": 80, "num_shared_experts": 2, "bos_token_id": None, "eos_token_id": None},
+    "deepseek_v4": _ROUTED
+    | _WINDOW
+    | {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "compress_rate_csa": 2, "compress_rate_hca": 3}
+    | {
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "qk_rope_head_dim": 8,
+        "q_lora_rank": 24,
+        "o_groups": 2,
+        "o_lora_rank": 16,
+    }
+    | {"index_n_heads": 16, "index_head_dim": 16, "index_topk": 4, "compress_rope_theta": 300.0}
+    | {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}, "rope_theta": 100.0}
+    | {"n_routed_experts": 6, "moe_intermediate_size": 48, "num_hash_layers": 1, "swiglu_limit": 1.5},
     "dots1": _GLM | _WINDOW | {"first_k_dense_replace": 1, "max_window_layers": 1},
     "ernie4_5_moe": _SMALL
     | {"num_hidden_layers": 3, "moe_layer_end_index": 1, "moe_num_experts": 6, "moe_k": 2}

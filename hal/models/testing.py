@@ -50,6 +50,10 @@ def random_checkpoint(family: str, folder: Path, *, stacked: bool = False, **siz
             else:  # a norm keeps its neutral value, 0 or 1, as its centre
                 noise = 0.3 * noise + (weight if "norm" in name else 0)
             weight.copy_(noise.bfloat16())
+        for name, table in model.named_buffers():
+            if name.endswith("tid2eid"):  # each token's experts, in a hashed router
+                order = torch.rand(len(table), config.n_routed_experts, generator=generator).argsort(1)
+                table.copy_(order[:, : table.shape[1]])
     model.save_pretrained(folder, save_original_format=not stacked)
     return model.eval()
 

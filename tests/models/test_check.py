@@ -112,7 +112,6 @@ def test_impossible_options_are_named(options, message):
         ({"model_type": "deepseek_v2", "num_experts_per_tok": 6}, "latent attention"),
         ({"model_type": "deepseek_v3"}, "latent attention"),
         ({"model_type": "deepseek_v3", "scoring_func": "softmax"}, "scoring_func is 'softmax'"),
-        ({"model_type": "deepseek_v4"}, "hyper-connections"),
         ({"model_type": "granitemoehybrid", "time_step_limit": [0.0, 0.1]}, "time_step_limit"),
         ({"model_type": "qwen3_5_moe_text", "output_gate_type": "sigmoid"}, "output_gate_type"),
         ({"model_type": "dbrx"}, "the architecture 'dbrx'"),

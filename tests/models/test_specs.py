@@ -16,6 +16,7 @@ DERIVED = {"head_dim", "num_key_value_heads", "layer_types", "mlp_layer_types", 
 DERIVED |= {"layer_rope_theta", "mamba_d_head", "moe_layer_end_index"}
 DERIVED |= {"num_attention_heads_per_layer", "ple_embed_dim", "ple_layer_ids", "norm_kind"}
 DERIVED |= {"moe_layers", "no_rope_layers"}
+DERIVED |= {"index_pool_ratio"}
 TAKEN_AS_ARGUMENTS = {
     "global_head_dim",
     "num_global_key_value_heads",
@@ -53,8 +54,6 @@ CASES = [
     ("deepseek_v2", LATENT | {"n_group": 4, "topk_group": 1}),
     ("deepseek_v2", LATENT | {"n_group": 4, "topk_group": 1, "topk_method": "group_limited_greedy"}),
     ("deepseek_v3", LATENT | {"n_group": 2, "topk_group": 1, "n_shared_experts": 2}),
-    ("deepseek_v4", {"n_routed_experts": 8, "moe_intermediate_size": 24, "num_hash_layers": 1, "swiglu_limit": 0.5}
-     | {"head_dim": 16, "q_lora_rank": 8, "o_groups": 2, "o_lora_rank": 8, "num_key_value_heads": 1}),
     ("glm4_moe", ROUTED | {"head_dim": 16, "attention_bias": True, "use_qk_norm": True}),
     ("glm4_moe", ROUTED | {"partial_rotary_factor": 1.0, "norm_topk_prob": False}),
     ("gpt_oss", {"num_local_experts": 6, "head_dim": 16, "sliding_window": 3, "swiglu_limit": 1.0}),
@@ -181,7 +180,6 @@ def feed_forward(backend, roles, layer, block, x, ids):
         "router_weight": router.weight,
         "logit_bias": getattr(router, "bias", None),
         "selection_bias": getattr(router, "e_score_correction_bias", None),
-        "token_table": getattr(router, "tid2eid", None),
     }
     if hasattr(experts, "down_proj_bias"):  # GPT-OSS: transposed, with gates and ups interleaved
         w13, b13 = (

@@ -3,11 +3,12 @@
 An entry holds what the family's code in transformers fixes, and the defaults of the config fields that it reads.
 """
 
-from hal.models._families import grouped_query, hybrid, indexed, local
+from hal.models._families import grouped_query, hybrid, indexed, local, pooled
 
 FAMILIES = {
     **grouped_query.FAMILIES,
     **hybrid.FAMILIES,
     **indexed.FAMILIES,
     **local.FAMILIES,
+    **pooled.FAMILIES,
 }

@@ -211,17 +211,6 @@ FAMILIES = {
         mixers=("latent",),
         layer_type=lambda config, layer: "latent",
     ),
-    "deepseek_v4": Family(
-        sizes(129280, 4096, 43, 64, 1, 1048576)
-        | experts(256, 6, 2048, routed_scaling_factor=1.5, scoring_func="sqrtsoftplus", swiglu_limit=10.0)
-        | {"head_dim": 512, "mlp_layer_types": None, "num_hash_layers": 3, "mlp_bias": False},
-        fixed=RENORMALIZED | {"n_shared_experts": 1},
-        assumes={"n_shared_experts": [1], "norm_topk_prob": [True]},
-        spellings=ROUTED_COUNT,
-        mixers=("compressed",),
-        layer_type=lambda config, layer: "compressed",
-        selection_bias=True,
-    ),
     "cohere2_moe": Family(
         sizes(256000, 8192, 40, 64, None, 8192, head_dim=128, rms_norm_eps=None, tie_word_embeddings=True)
         | experts(8, 2, 22528, n_shared_experts=0, scoring_func="softmax", norm_topk_prob=True)

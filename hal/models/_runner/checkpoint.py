@@ -146,5 +146,5 @@ def _is_float(tensor: Tensor) -> bool:
 def _text_name(name: str, published: Mapping[str, str]) -> str:
     """A name as it would be without a vision tower around the text model."""
     for ours, theirs in published.items():
-        name = name.replace(theirs, ours)
+        name = f".{name}".replace(theirs, ours)[1:]  # a leading dot matches the start too
     return name.removeprefix("model.").removeprefix("language_model.").removeprefix("model.")

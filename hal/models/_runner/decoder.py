@@ -21,6 +21,7 @@ from hal.models._runner.latent_experts import LatentExpertsBlock
 from hal.models._runner.loader import Loader, Specs
 from hal.models._runner.mamba import Mamba
 from hal.models._runner.ngrams import NGrams
+from hal.models._runner.pooled import PooledAttention
 from hal.models._runner.ranks import Ranks
 from hal.models._runner.residual import Connection, Residual, add_and_norm, load_streams
 from hal.models._runner.short_conv import ShortConv
@@ -32,6 +33,7 @@ from hal.models._specs import ModelSpecs
 Block = Callable[[Loader, str, Specs, Specs], Any]
 _MIXERS: dict[str, Block] = {
     "attention": Attention,
+    "window_qkv": PooledAttention,
     "kda_input": KimiDeltaAttention,
     "deltanet": DeltaNet,
     "mamba2": Mamba,
@@ -60,6 +62,7 @@ class Layer:
         self.mixer_output_norm = norm("mixer_output_norm")
         self.feed_forward_streams = load_streams(load, f"{name}.", specs, "feed_forward_streams")
         self.post_norm = norm("post_norm")
+        self.is_hashed = "moe" in specs and specs["moe"].router.hashed
         self.feed_forward = block({"moe": SideBySideBlock} if "moe_norm" in specs else _FEED_FORWARDS)
         self.feed_forward_output_norm = norm("feed_forward_output_norm")
         self.ranks, self.is_parallel = load.ranks, load.family.parallel_branches
@@ -98,8 +101,10 @@ class Layer:
             return mixed + self.feed_forward(x), residual
         x = mixed if self.mixer_output_norm is None else self.mixer_output_norm(mixed)
         x, residual = add_and_norm(self.post_norm, x, residual, self.feed_forward_streams)
-        reads_residual = isinstance(self.feed_forward, SideBySideBlock)
-        x = self.feed_forward.both(x, residual) if reads_residual else self.feed_forward(x)
+        if isinstance(self.feed_forward, SideBySideBlock):
+            x = self.feed_forward.both(x, residual)
+        else:
+            x = self.feed_forward(x, handover.token_ids) if self.is_hashed else self.feed_forward(x)
         if self.feed_forward_output_norm is not None:
             x = self.feed_forward_output_norm(x)
         if self.scale != 1:
@@ -128,8 +133,8 @@ class Decoder:
 
     @cached_property
     def block_size(self) -> int:
-        sizes = (layer["attention"].block_size for layer in self.specs.layers if "attention" in layer)
-        return next(sizes, None) or self.backend.capabilities.target.block_size
+        sizes = (getattr(spec, "block_size", None) for layer in self.specs.layers for spec in layer.values())
+        return next(filter(None, sizes), None) or self.backend.capabilities.target.block_size
 
     @property
     def expert_bytes(self) -> int:

@@ -41,6 +41,9 @@ class SparseBlock:
             bias = stored.choose(layer, names.selection_bias)
             shape = (1, count) if stored.peek(bias).dim() == 2 else (count,)  # ERNIE's is one row
             tensors["selection_bias"] = load.vector(bias, *shape).flatten()
+        if spec.router.hashed:
+            table = stored.choose(layer, names.token_table)
+            tensors["token_table"] = load.copy(stored.read(table, (load.config.vocab_size, spec.router.top_k)))
         if spec.experts.has_bias:
             tensors |= _expert_biases(load, experts, spec.experts, own)
         if spec.shared:
@@ -52,9 +55,9 @@ class SparseBlock:
         self.exchange = load.ranks.exchange
         self.averages = shared is not None and load.config.shared_expert_combination_strategy == "average"
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, token_ids: Tensor | None = None) -> Tensor:
         routing = self.choose(self.logits(x.float())) if self.choose else None
-        out = self.moe(x, routing=routing, exchange=self.exchange)
+        out = self.moe(x, token_ids=token_ids, routing=routing, exchange=self.exchange)
         return out / 2 if self.averages else out
 
 

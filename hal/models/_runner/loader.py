@@ -98,7 +98,7 @@ class Loader:
         if "router_weight" not in tensors:  # smoothing needs each token's experts
             x = None
         others: dict[str, Tensor] = {key: tensors[key] for key in ("b13", "b2") if key in tensors}
-        if x is not None:
+        if x is not None and not spec.router.hashed:  # with no routing, every expert is smoothed for every token
             router = self.backend.build(spec.router, selection_bias=tensors.get("selection_bias"))
             routing = router(x.float() @ tensors["router_weight"].float().T + tensors.get("logit_bias", 0))
         if spec.ep_size > 1:
