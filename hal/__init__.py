@@ -31,6 +31,7 @@ from hal.ops.mamba2.spec import Mamba2, Mamba2Spec
 from hal.ops.merge.spec import Merge, MergeSpec
 from hal.ops.moe.spec import MoE, MoESpec, SharedExpertSpec
 from hal.ops.norm.spec import Norm, NormSpec
+from hal.ops.pooled_attention.spec import PooledAttention, PooledAttentionSpec
 from hal.ops.pooling.spec import Pooling, PoolingSpec, PoolingState
 from hal.ops.qkv.rope import LinearScaling, Llama3Scaling, ProportionalScaling, RopeSpec, YarnScaling
 from hal.ops.qkv.spec import QKV, QKNormSpec, QKVSpec
@@ -91,6 +92,8 @@ __all__ = [
     "Norm",
     "NormSpec",
     "Op",
+    "PooledAttention",
+    "PooledAttentionSpec",
     "Pooling",
     "PoolingSpec",
     "PoolingState",
