@@ -1,4 +1,4 @@
-// RMSNorm, with an optional residual before it and an optional SiLU gate after it.
+// RMSNorm, over a row or its groups, with an optional residual before it and an optional gate on either side.
 #include "token_rows.h"
 #include "vec_math.h"
 
@@ -7,7 +7,7 @@ namespace hal {
 // Mirrored by Norm in _plans.py.
 struct Norm {
   const float* weight;
-  int64_t dtype, size;
+  int64_t dtype, size, groups, gate_first, gate_is_sigmoid;
   double eps, offset, input_scale;
 };
 
@@ -22,17 +22,26 @@ template <class T> void normalize(const Norm& norm, const T* x, const T* residua
       store(sum + i, fma(load(x + i, size - i), input_scale, load(residual + i, size - i)), size - i);
     x = sum;
   }
-  Vec even{}, odd{};
-  for (int64_t i = 0; i < size; i += kLanes) {
-    Vec value = load(x + i, size - i);
-    even = std::exchange(odd, fma(value, value, even));  // two chains hide the latency of the addition
-  }
-  const float factor = 1 / __builtin_sqrtf(reduce_sum(even + odd) / size + float(norm.eps));
+  const int64_t group_size = size / norm.groups;
+  const bool gate_first = gate && norm.gate_first, gate_last = gate && !norm.gate_first;
   const float offset = float(norm.offset);
-  for (int64_t i = 0; i < size; i += kLanes) {
-    Vec y = load(x + i, size - i) * factor * (load(norm.weight + i, size - i) + offset);
-    if (gate) y *= silu(load(gate + i, size - i));
-    store(out + i, y, size - i);
+  for (int64_t first = 0; first < size; first += group_size) {
+    const int64_t end = first + group_size;
+    auto gate_at = [&](int64_t i) {
+      const Vec z = load(gate + i, end - i);
+      return norm.gate_is_sigmoid ? sigmoid(z) : silu(z);
+    };
+    auto value_at = [&](int64_t i) { return gate_first ? load(x + i, end - i) * gate_at(i) : load(x + i, end - i); };
+    Vec even{}, odd{};
+    for (int64_t i = first; i < end; i += kLanes) {
+      const Vec value = value_at(i);
+      even = std::exchange(odd, fma(value, value, even));  // two chains hide the latency of the addition
+    }
+    const float factor = 1 / __builtin_sqrtf(reduce_sum(even + odd) / group_size + float(norm.eps));
+    for (int64_t i = first; i < end; i += kLanes) {
+      const Vec y = value_at(i) * factor * (load(norm.weight + i, end - i) + offset);
+      store(out + i, gate_last ? y * gate_at(i) : y, end - i);
+    }
   }
 }
 

@@ -9,7 +9,7 @@ struct TokenRows {
   void* data;
   int64_t dtype, stride;
 
-  TokenRows from(int64_t token) const { return {at(token, 0), dtype, stride}; }
+  TokenRows from(int64_t token, int64_t column = 0) const { return {at(token, column), dtype, stride}; }
   void* at(int64_t token, int64_t column) const {
     return static_cast<char*>(data) + (token * stride + column) * element_size(dtype);
   }

@@ -33,7 +33,7 @@ import torch
 from filelock import FileLock
 
 import hal
-from hal_backends.cpu import _attention, _deltanet, _dense, _indexer, _latent, _moe, _native
+from hal_backends.cpu import _attention, _dense, _indexer, _latent, _moe, _native, _recurrent
 
 SOURCE = Path(__file__).parents[1]
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
@@ -227,7 +227,7 @@ def count_tasks(builds, monkeypatch):
     def count(threads, call):
         size = ctypes.c_int64()
         with monkeypatch.context() as patch:
-            for module in (_attention, _deltanet, _dense, _indexer, _latent, _moe):
+            for module in (_attention, _recurrent, _dense, _indexer, _latent, _moe):
                 patch.setattr(module, "get_num_threads", lambda: threads)
             library.hal_start_task_log()
             try:

@@ -29,9 +29,8 @@ class Linear(LinearKernel, Planned):
 class Norm(NormKernel, Planned):
     def make_plan(self) -> None:
         spec = self.spec
-        plan = _plans.Norm(
-            self.address("weight"), DTYPE_CODES[spec.dtype], spec.size, spec.eps, spec.offset, spec.input_scale
-        )
+        form = (DTYPE_CODES[spec.dtype], spec.size, spec.num_groups, spec.gate_first, spec.gate_activation == "sigmoid")
+        plan = _plans.Norm(self.address("weight"), *form, spec.eps, spec.offset, spec.input_scale)
         self._norm = entry("hal_norm", plan, 10)
 
     def __call__(self, x: Tensor, residual: Tensor | None, gate: Tensor | None) -> Tensor | tuple[Tensor, Tensor]:

@@ -56,7 +56,7 @@ class Layer(Structure):
 class Norm(Structure):
     _fields_ = (
         *_each(c_void_p, "weight"),
-        *_each(c_int64, "dtype size"),
+        *_each(c_int64, "dtype size groups gate_first gate_is_sigmoid"),
         *_each(c_double, "eps offset input_scale"),
     )
 
@@ -93,10 +93,12 @@ class Merge(Structure):
     _fields_ = (*_each(c_int64, "dtype heads size"),)
 
 
-class DeltaNet(Structure):
+class Recurrent(Structure):
     _fields_ = (
-        *_each(c_void_p, "taps rates dt_bias"),
-        *_each(c_int64, "dtype state_dtype key_heads value_heads key_dim value_dim conv_size"),
+        *_each(c_void_p, "taps conv_bias rates dt_bias skip"),
+        *_each(c_int64, "dtype state_dtype key_heads value_heads key_dim value_dim conv_size max_drafts decays"),
+        *_each(c_int64, "query_channel key_channel value_channel"),
+        *_each(c_double, "decay_bound"),
     )
 
 

@@ -13,7 +13,6 @@ import torch
 from hal.vendor import Kernel, Offer, Plugin, Replay, Tape, Target, all_options, one_of
 from hal_backends.cpu import (
     _attention,
-    _deltanet,
     _dense,
     _hyper_connection,
     _indexer,
@@ -22,6 +21,7 @@ from hal_backends.cpu import (
     _native,
     _plans,
     _pooling,
+    _recurrent,
 )
 from hal_backends.cpu._pages import use_huge_pages
 from hal_backends.cpu._replay import DirectReplay
@@ -37,7 +37,8 @@ _KERNELS: tuple[type[Kernel[Any]], ...] = (
     _attention.Attention,
     _attention.QKV,
     _attention.Merge,
-    _deltanet.DeltaNet,
+    _recurrent.DeltaNet,
+    _recurrent.Mamba2,
     _latent.LatentAttention,
     _latent.LatentQKV,
     _indexer.Indexer,
@@ -70,8 +71,6 @@ class CpuPlugin(Plugin):
             limits = all_options(kernel.spec_type, revision=2)
             for trait in limits.keys() & {"activations", "shared_activations"}:
                 limits[trait] = one_of(None, "int8", note="processors have no fp8 arithmetic")
-            if kernel in (_dense.Norm, _deltanet.DeltaNet):
-                limits = all_options(kernel.spec_type)
             if kernel is _moe.MoE:
                 limits["expert_parallel"] = one_of(False, note="the composed kernel does the exchange")
             if kernel is _latent.LatentQKV:
