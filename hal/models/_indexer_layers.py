@@ -58,6 +58,7 @@ def indexer_layer(builder: LayerBuilder, plan: LayerPlan, query_size: int, rope:
         specs["index_key_norm"] = norm
     if style.pooling:
         pooling = PoolingSpec(size, indexer.pool_ratio, builder.dtype, gated=style.pooling != "mean", **builder.common)
+        pooling = pooling.replace(**builder.state_options)
         if pooling.gated:
             specs["index_gate"] = builder.linear(hidden, width, None)
         if style.pooling == "overlapping":

@@ -76,8 +76,6 @@ class LayerBuilder:
         for role, branch in (("input_norm", plan.mixer), ("post_norm", plan.feed_forward)):
             if branch == NONE:
                 del norms[role]
-        if self.state_options and (plan.has_ngrams or plan.mixer == CONV or self.config.index_pool_ratio > 1):
-            self._gap("drafts and saved states in n-grams, short convolutions and pooled keys")
 
         def norm(role: str) -> Specs:
             return {role: norms[role]} if role in norms else {}

@@ -31,6 +31,26 @@ def test_chunks_may_end_anywhere_and_a_slot_may_be_used_again(cpu, tmp_path, fam
         assert_close(torch.cat(logits), expected, torch.float32)
 
 
+@pytest.mark.parametrize("family", ["qwen4_moe", pytest.param("lfm2_moe", marks=pytest.mark.extended)])
+@torch.no_grad()
+def test_rejected_drafts_leave_no_trace_and_a_state_may_be_saved_inside_a_group(cpu, tmp_path, family):
+    expected = random_checkpoint(family, tmp_path)(IDS[None]).logits[0]
+    model = load(tmp_path, cpu, block_size=4, max_drafts=3, saves_state=True)
+    cache = model.new_cache(8, 2)
+
+    def step(ids, end, slot, **marks):
+        batch = hal.Batch.create([len(ids)], [end], [range(8)], 4, state_slots=[slot])
+        logits = model.logits(model(ids, cache, batch, **{name: torch.tensor([each]) for name, each in marks.items()}))
+        if "drafts" in marks:
+            model.commit(cache, batch, torch.tensor([0]))
+        return logits
+
+    step(IDS[:11], 11, 0)
+    step(torch.cat([IDS[11:16], IDS[:3]]), 19, 0, drafts=3, save_lens=13, save_slots=1)
+    assert_close(step(IDS[16:], 31, 0), expected[16:], torch.float32)
+    assert_close(step(IDS[13:], 31, 1), expected[13:], torch.float32)
+
+
 @pytest.mark.extended
 @pytest.mark.parametrize(
     ("family", "sizes"),

@@ -88,9 +88,7 @@ class Layer:
             x, residual = add_and_norm(self.input_norm, x, residual, self.mixer_streams)
         else:
             streams, (cache, ngram_state) = self.mixer_streams, cache
-            x, residual = streams.read(
-                self.ngrams(streams.updated(x, residual), handover.token_ids, ngram_state, batch)
-            )
+            x, residual = streams.read(self.ngrams(streams.updated(x, residual), ngram_state, batch, handover))
         is_sparse = getattr(self.mixer, "indexer", None) is not None
         marks = handover.marks if hasattr(self.mixer, "commit") else {}
         mixed = self.mixer(x, cache, batch, handover) if is_sparse else self.mixer(x, cache, batch, **marks)

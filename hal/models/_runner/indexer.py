@@ -10,6 +10,7 @@ from torch import Tensor
 import hal
 from hal.models._indexer_layers import index_rope
 from hal.models._runner.handover import Handover
+from hal.models._runner.history import Marks
 from hal.models._runner.loader import Loader, Specs, widened
 from hal.models._stored_quant.matrix import StoredMatrix
 from hal.ops.portable_math import tokens_seen
@@ -73,22 +74,22 @@ class Indexer:
 
     def __call__(self, x: Tensor, source: Tensor, cache: IndexCache, batch: hal.Batch, handover: Handover) -> Tensor:
         """Keys and weights come from x, and queries from `source`, which is x or latent attention's query latent."""
-        cache.keys.write(*self._keys(x, cache, batch))
+        cache.keys.write(*self._keys(x, cache, batch, handover.marks))
         q = self.query(source).unflatten(1, (-1, self.indexer.spec.head_dim))
         q = self._rotated(self.query_norm(q) if self.query_norm else q, batch.positions)
         weights = self.weights(x.float()) if self.weights else None
         handover.indices = self.indexer(q, weights, cache.keys, batch)
         return handover.indices
 
-    def _keys(self, x: Tensor, cache: IndexCache, batch: hal.Batch) -> tuple[Tensor, Tensor]:
+    def _keys(self, x: Tensor, cache: IndexCache, batch: hal.Batch, marks: Marks) -> tuple[Tensor, Tensor]:
         """The new keys, and their slots."""
         k = self.key(x)
         if self.pooling is None:
             return self._rotated(self._normed(k), batch.positions), batch.slots
         if not self.pools_first:  # any rotation is the pooling's
-            return self.pooling(self._normed(k), self.gate(x), cache.tail, batch)
-        k, slots = self.pooling(k, None, cache.tail, batch)
-        positions = self._first_positions(cache, batch) if self.positions else batch.positions
+            return self.pooling(self._normed(k), self.gate(x), cache.tail, batch, **marks)
+        k, slots = self.pooling(k, None, cache.tail, batch, **marks)
+        positions = self._first_positions(cache, batch, marks) if self.positions else batch.positions
         return self._rotated(self._normed(k), positions), slots
 
     def _normed(self, k: Tensor) -> Tensor:
@@ -97,7 +98,7 @@ class Indexer:
     def _rotated(self, x: Tensor, positions: Tensor) -> Tensor:
         return self.rotation(x, positions) if self.rotation else x
 
-    def _first_positions(self, cache: IndexCache, batch: hal.Batch) -> Tensor:
+    def _first_positions(self, cache: IndexCache, batch: hal.Batch, marks: Marks) -> Tensor:
         """[axes, T]: for a token that ends a group, those of the group's first token.
 
         An earlier step may have had it, and with M-RoPE they do not follow from the last token's. So they are pooled
@@ -106,7 +107,7 @@ class Indexer:
         ratio, axes = self.positions.spec.pool_ratio, self.positions.spec.head_dim
         starts_group = (tokens_seen(batch)[1] - 1) % ratio == 0
         positions = torch.where(starts_group, batch.positions.expand(axes, -1), 0).T.float()
-        means, _ = self.positions(positions, None, cache.positions, batch)
+        means, _ = self.positions(positions, None, cache.positions, batch, **marks)
         return (means * ratio).round().long().T
 
 

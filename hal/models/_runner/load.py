@@ -75,6 +75,7 @@ def load(
     if not (options.dtype or config.dtype) and stored.values.dtype in FLOAT_DTYPES.values():
         specs = derive(config, options.model_copy(update={"dtype": stored.values.dtype}))
     loader = Loader(backend, checkpoint, config, ranks, specs.dtype, quantize=options.quant is not None)
+    loader.max_drafts, loader.saves_state = options.max_drafts, options.saves_state
     table = loader.copy(stored.floats(), specs.dtype)
     del stored
 

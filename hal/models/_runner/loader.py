@@ -35,6 +35,9 @@ class Loader:
     dtype: torch.dtype
     quantize: bool
     """Quantise float weights. Otherwise a module that a quantised checkpoint left in float stays so."""
+    max_drafts: int = 0
+    saves_state: bool = False
+    """These two are for the states that no op keeps."""
     calibrating: bool = False
     """Build float ops that keep their input in `inputs`, for the quantised op of the same name to be smoothed with."""
     inputs: dict[str, Tensor] = field(default_factory=dict)

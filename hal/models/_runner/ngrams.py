@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import hal
-from hal.models._runner.history import convolved, earlier_rows, new_history, remember
+from hal.models._runner.handover import Handover
+from hal.models._runner.history import Convolution, History
 from hal.models._runner.loader import Loader, Specs
 
 
@@ -28,7 +29,9 @@ class NGrams:
         self.key_norm, self.query_norm, self.conv_norm = (
             load.norm(f"{name}.norm_{of}", specs["ngram_norm"]) for of in ("key", "query", "conv")
         )
-        self.conv = load.vector(f"{name}.conv1d.weight", width, 1, config.ple_conv_kernel_size)[:, 0].T.float()
+        weight = load.vector(f"{name}.conv1d.weight", width, 1, config.ple_conv_kernel_size)
+        self.conv = Convolution(load, weight, dilation=config.ngram_size)
+        self.history = History(load, config.ngram_size - 1, 1, torch.int64)
 
         heads, name = (config.ngram_size - 1) * config.heads_per_ngram, f"{name}.ple_embedding"
         self.multipliers = load.copy(stored.read(f"{name}.layer_multipliers", [config.ngram_size]), torch.int64)
@@ -43,35 +46,32 @@ class NGrams:
         self.end_of_text = ends[0] if isinstance(ends, list) else ends or 0
 
     def new_cache(self, num_slots: int) -> NGramState:
-        longest, (taps, width), device = len(self.multipliers), self.conv.shape, self.table.device
-        return NGramState(
-            new_history(num_slots, longest - 1, 1, torch.int64, device),
-            new_history(num_slots, (taps - 1) * longest, width, self.table.dtype, device),
-        )
+        return NGramState(self.history.new_ring(num_slots), self.conv.new_ring(num_slots))
 
-    def __call__(self, streams: Tensor, token_ids: Tensor | None, state: NGramState, batch: hal.Batch) -> Tensor:
+    def __call__(self, streams: Tensor, state: NGramState, batch: hal.Batch, handover: Handover) -> Tensor:
         """[T, streams, hidden] in and out."""
-        if token_ids is None:
+        if handover.token_ids is None:
             raise hal.InvalidInput("this model looks n-grams up by token ids; expected ids, and not embeddings")
         _, count, hidden = streams.shape
-        embeddings = torch.embedding(self.table, self._rows(token_ids.long()[:, None], state, batch)).flatten(1)
+        ids = handover.token_ids.long()[:, None]
+        embeddings = torch.embedding(self.table, self._rows(ids, state.token_ids, batch)).flatten(1)
+        self.history.remember(ids, state.token_ids, batch, handover.marks)
         key, value = self.input(embeddings).split([count * hidden, hidden], 1)
         products = self.key_norm(key).float() * self.query_norm(streams.flatten(1))
         match = products.unflatten(1, (count, hidden)).sum(2, keepdim=True) / hidden**0.5
         gate = (match.abs().clamp(min=1e-6).sqrt() * match.sign()).sigmoid()
         gated = (gate * value[:, None]).to(value.dtype).flatten(1)
-        mixed = convolved(self.conv_norm(gated), self.conv, state.conv, batch, dilation=len(self.multipliers))
+        mixed = self.conv(self.conv_norm(gated), state.conv, batch, handover.marks)
         return streams + (gated + F.silu(mixed)).view(streams.shape)
 
-    def _rows(self, ids: Tensor, state: NGramState, batch: hal.Batch) -> Tensor:
+    def _rows(self, ids: Tensor, ring: Tensor, batch: hal.Batch) -> Tensor:
         """[T, heads]: for each length of n-gram, one row of the table for each of its heads."""
         lags, rows = range(1, len(self.multipliers)), []
         hashed, has_ended = ids * self.multipliers[0], torch.zeros_like(ids, dtype=torch.bool)
-        for lag, earlier in zip(lags, earlier_rows(ids, state.token_ids, batch, lags, self.end_of_text), strict=True):
+        for lag, earlier in zip(lags, self.history.earlier(ids, ring, batch, lags, self.end_of_text), strict=True):
             has_ended = has_ended | (earlier == self.end_of_text)  # no n-gram reaches into the text before
             hashed = hashed ^ (torch.where(has_ended, self.end_of_text, earlier) * self.multipliers[lag])
             rows.append(hashed % self.sizes[lag - 1] + self.offsets[lag - 1])
-        remember(ids, state.token_ids, batch)
         return torch.cat(rows, 1)
 
 

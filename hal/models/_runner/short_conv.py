@@ -5,7 +5,8 @@ from __future__ import annotations
 from torch import Tensor
 
 import hal
-from hal.models._runner.history import convolved, new_history
+from hal.core.speculation import check_accepted
+from hal.models._runner.history import Convolution
 from hal.models._runner.loader import Loader, Specs
 
 
@@ -16,13 +17,16 @@ class ShortConv:
         rows = [matrix.rows(own, part * hidden) for part in range(3)]
         self.input = load.projection(f"{name}.input", specs["conv_input"], rows)
         weight = load.vector(f"{name}.conv.weight", hidden, 1, load.config.linear_conv_kernel_dim)
-        self.weight, self.dtype = weight[own.start : own.stop, 0].T.float(), load.dtype
+        self.conv = Convolution(load, weight[own.start : own.stop])
         self.output = load.output(f"{name}.out_proj", specs["output"], whole["output"], own)
 
     def new_cache(self, num_blocks: int, num_slots: int) -> Tensor:
-        taps, width = self.weight.shape
-        return new_history(num_slots, taps - 1, width, self.dtype, self.weight.device)
+        return self.conv.new_ring(num_slots)
 
-    def __call__(self, x: Tensor, ring: Tensor, batch: hal.Batch) -> Tensor:
+    def commit(self, ring: Tensor, batch: hal.Batch, accepted: Tensor) -> None:
+        """A ring needs no more: the next step's lengths say which drafts were accepted."""
+        check_accepted(self.conv, batch, accepted)
+
+    def __call__(self, x: Tensor, ring: Tensor, batch: hal.Batch, **marks: Tensor) -> Tensor:
         before, after, x = self.input(x).chunk(3, 1)
-        return self.output(after * convolved(before * x, self.weight, ring, batch))
+        return self.output(after * self.conv(before * x, ring, batch, marks))
