@@ -61,6 +61,16 @@ def test_other_roundings_and_ties_pass_in_the_indexer(run_specimen, style, effor
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("style", "effort"),
+    [("staged", "light"), *(pytest.param(s, "thorough", marks=pytest.mark.extended) for s in STYLES)],
+)
+def test_other_roundings_pass_in_pooling_and_hyper_connections(run_specimen, style, effort):
+    cases = [f"{op}/sample" for op in ("pooling", "pooled_attention", "hyper_connection")]
+    assert run_specimen(cases, {"style": style, "pooled": True}, effort=effort)
+
+
+@pytest.mark.slow
 def test_four_ranks_agree_with_one_process():
     report = hal_conformance.run("cpu", cases="parallel", world_size=4, effort="standard")
     assert report

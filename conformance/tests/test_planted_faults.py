@@ -6,10 +6,14 @@ import pytest
 
 SPECIMEN = Path(__file__).parent / "specimen"
 LISTS = runpy.run_path(str(SPECIMEN / "faults.py"))
+FAULTS = [
+    pytest.param(fault, id=fault.name, marks=[pytest.mark.extended] if fault.name in LISTS["EXTENDED"] else [])
+    for fault in LISTS["FAULTS"]
+]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", LISTS["FAULTS"], ids=lambda fault: fault.name)
+@pytest.mark.parametrize("fault", FAULTS)
 def test_fault_is_caught_with_a_message_that_leads_to_it(run_specimen, fault):
     report = run_specimen(
         fault.cases,

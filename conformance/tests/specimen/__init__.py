@@ -8,7 +8,7 @@ Each fault is the line or two under `bug("NAME")`. faults.py lists them.
 import torch
 
 from hal.vendor import Limit, Plugin, Target, all_options, one_of
-from specimen import attention, dense, indexer, moe, planted
+from specimen import attention, dense, indexer, moe, planted, pooled
 
 FORMAT_TRAITS = ("quant", "group_size", "zero_point", "activations")
 
@@ -50,4 +50,9 @@ class SpecimenPlugin(Plugin):
         if planted.settings.get("indexer") or str(planted.settings.get("fault")).startswith("index-"):
             limits = all_options(indexer.Indexer.spec_type, revision=2)
             offers.append(indexer.Indexer.declare("sample", limits, graph="any", proven=True))
+        if planted.settings.get("pooled") or str(planted.settings.get("fault")).startswith(("pool", "hyper-")):
+            for kernel in pooled.KERNELS:
+                limits = all_options(kernel.spec_type, revision=2)
+                limits.pop("cache_dtype", None)
+                offers.append(kernel.declare("sample", limits, graph="any", proven=True))
         return [*offers, dense.SpareNorm.declare("spare", {"dtype": one_of("float32")}, proven=True)]

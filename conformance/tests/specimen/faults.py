@@ -259,7 +259,38 @@ index-pooled-slot-divided         indexer/sample/unstored-rows       cache.k
 index-graph-width-frozen          indexer/sample/graph-replay        replay
 """)
 
-FAULTS = REPORTED + OTHERS + IN_FORMATS + IN_CACHES + IN_INDEXER
+# With one of these, it has pooling, pooled attention and hyper-connections.
+IN_POOLED = _table("""
+pool-groups-from-chunk-start      pooling/sample/group-edges/0            Slots are wrong
+pool-tail-written-before-read     pooling/sample/group-edges/0            rows[
+pool-ring-ignores-drafts          pooling/sample/group-edges/0            state.tail
+pool-saves-only-new-tokens        pooling/sample/group-edges/0            state.tail
+pool-first-group-overlaps-zeros   pooling/sample/group-edges              rows[
+pool-halves-swapped               pooling/sample/group-edges              rows[
+pool-softmax-without-max          pooling/sample/extreme-pooling-gates    NaN comes from
+pool-adds-in-16-bits              pooling/sample/long-groups              rows[
+pool-rotates-to-last              pooling/sample/group-positions          rows[
+pool-padding-slots-unwritten      pooling/sample/padding/0                is 0; expected -1
+pool-slot-minus-one-wraps         pooling/sample/negative-slots           changed where the batch writes nothing
+pooled-row-seen-early             pooled_attention/sample/both-edges      q of zero
+pooled-row-seen-late              pooled_attention/sample/both-edges      q of zero
+pooled-sink-twice                 pooled_attention/sample/both-edges      q of zero
+pooled-merge-without-max          pooled_attention/sample/unequal-parts   NaN comes from
+hyper-mixing-transposed           hyper_connection/sample/values          elements are wrong
+hyper-post-scale-fixed            hyper_connection/sample/interleaved     gains[
+hyper-squares-in-16-bits          hyper_connection/sample/stream-magnitudes/float16*  out[
+hyper-softmax-without-max         hyper_connection/sample/saturated-gains  NaN comes from
+hyper-one-step-more               hyper_connection/sample/sinkhorn-steps  1 steps
+""")
+
+FAULTS = REPORTED + OTHERS + IN_FORMATS + IN_CACHES + IN_INDEXER + IN_POOLED
 # These need size, or ranks.
 FULL = {"row-offset-overflows", "input-offset-overflows", "cache-offset-overflows"}
 PARALLEL = {"shared-expert-reduced-twice", "own-all-reduce-not-declared"}
+# Left out of CI to save its time. A few faults of each op stay.
+EXTENDED = {fault.name for fault in IN_POOLED} - {
+    "pool-groups-from-chunk-start",
+    "pool-saves-only-new-tokens",
+    "pooled-sink-twice",
+    "hyper-one-step-more",
+}
