@@ -36,6 +36,7 @@ class RopeParameters(Fields):
     truncate: bool = True
     low_freq_factor: Factor = 1.0
     high_freq_factor: Factor = 4.0
+    llama_4_scaling_beta: Annotated[float, Field(ge=0)] | None = None
     mrope_section: Annotated[tuple[Number, Number, Number], Field(strict=False)] | None = None
     mrope_interleaved: bool | None = None
 
@@ -112,9 +113,14 @@ class Config(Fields):
     layer_rope_theta: Annotated[list[Annotated[float, Field(ge=0)] | None], Field(max_length=_MAX_LAYERS)] | None = None
 
     compress_rates: dict[str, Annotated[int, Field(ge=2, lt=2**31)]] = {}
-    q_lora_rank: Size | None = None
     o_groups: Annotated[int, Field(ge=1, le=1024)] = 1
     o_lora_rank: Size = 1
+    q_lora_rank: Size | None = None
+    kv_lora_rank: Size = 1
+    qk_nope_head_dim: Size = 1
+    qk_rope_head_dim: Number = 0
+    v_head_dim: Size | None = None
+    rope_interleave: bool | None = True
 
     index_n_heads: Size = 1
     index_head_dim: Size = 1

@@ -97,6 +97,20 @@ class IndexerStyle:
     """Each KV head has an index head, which chooses for it."""
 
 
+@dataclass(frozen=True)
+class LatentStyle:
+    """How a family's latent attention differs from DeepSeek-V3's."""
+
+    module: str = "self_attn"
+    eps: float | None = 1e-6
+    """Of the two latents' norms. None is the config's."""
+    gate: tuple[str, ...] = ()
+    """The spellings, inside `module`, of a projection whose sigmoid multiplies the result."""
+    gate_per_head: bool = False
+    has_temperature: bool = False
+    """Queries grow with their position, by RoPE's `llama_4_scaling_beta`."""
+
+
 def all_full(config: Config, layer: int) -> str:
     return FULL
 
@@ -113,16 +127,24 @@ class Family:
     """By `Config`'s names, what this family's configs call a field."""
     restated: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda text: {}
     """The fields that transformers' config class works out from a config's others, to be read in their place."""
+    other_types: tuple[str, ...] = ()
+    """The model types that transformers reads as this family."""
+    borrows: str = ""
+    """The family whose classes transformers runs it with, which its `architectures` may then name."""
     class_stems: tuple[str, ...] = ()
     """How its `architectures` may start, in lower case, beside its model_type without underscores."""
     names: Names = Names()
     has_vision_tower: bool = False
+    wrappers: tuple[str, ...] = ()
+    """The model types that put a vision tower around this family, whose config is then their text_config."""
 
     mixers: tuple[str, ...] = (FULL,)
     """The types of layer that the family has."""
     layer_type: Callable[[Config, int], str] = all_full
     """A layer's type, where the config lists none."""
     norm_offset: float = 0.0
+    norms_only_moe_output: bool = False
+    """A dense layer has no `feed_forward_output_norm`."""
     parallel_branches: bool = False
     """The mixer and the feed-forward read the same input."""
     streams: Literal["mixed", "unmixed", "gated"] | None = None
@@ -147,6 +169,8 @@ class Family:
     mrope_section: tuple[int, int, int] | None = None
     mrope_interleaved: bool = True
 
+    latent: LatentStyle | None = None
+    """Its layers of attention, of whatever type, are latent."""
     indexer: IndexerStyle | None = None
     pools_rows: bool = False
     """Every layer has DeepSeek-V4's attention, with the pooling ratio that `compress_rates` gives its type."""
@@ -163,3 +187,5 @@ class Family:
     weight_input: bool = False
     dense_beside_experts: bool = False
     """Gemma 4's form: a dense MLP and the experts side by side, each between norms of its own."""
+    limits_only_routed: bool = False
+    """`swiglu_limit` reaches neither the shared expert nor dense layers."""

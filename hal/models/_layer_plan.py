@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from hal import InvalidInput, QuantSpec
 from hal.core.files import brief
 from hal.models._config import Config, RopeParameters
-from hal.models._family import CONV, FULL, KDA, LINEAR, MAMBA, NONE, Family
+from hal.models._family import CONV, FULL, INDEXED, KDA, LINEAR, MAMBA, NONE, Family
 from hal.models._rope import layer_rope
 
 QuantOf = Callable[[list[str]], QuantSpec | None]
@@ -20,6 +20,7 @@ _MIXER_OPS: dict[str, tuple[str, ...]] = {LINEAR: ("delta_input", "delta_output"
 _MIXER_OPS |= {KDA: ("kda_input", "kda_output"), MAMBA: ("mamba_input", "mamba_output"), NONE: ()}
 # Granite 4's configs have two names for each type of layer.
 _MAMBA_NAMES = {"attention": FULL, LINEAR: MAMBA}
+_OLDER_NAMES = {"deepseek_sparse_attention": INDEXED}
 
 
 class Quants(NamedTuple):
@@ -27,6 +28,7 @@ class Quants(NamedTuple):
 
     qkv: QuantSpec | None = None
     attention_output: QuantSpec | None = None
+    output_gate: QuantSpec | None = None
     delta_input: QuantSpec | None = None
     delta_output: QuantSpec | None = None
     kda_input: QuantSpec | None = None
@@ -56,11 +58,12 @@ class LayerPlan(NamedTuple):
 
 
 def plan_layers(config: Config, quant_of: QuantOf) -> list[LayerPlan]:
-    modules = _modules(config.family)
+    modules = _modules(config.family) | _latent_modules(config)
     plans: list[LayerPlan] = []
     heads = _listed(config, "num_attention_heads_per_layer")
     for layer, (mixer, feed_forward) in enumerate(zip(_mixers(config), _feed_forwards(config), strict=True)):
         ops = list(_MIXER_OPS.get(mixer, ("qkv", "attention_output")))
+        ops += ["output_gate"] if "qkv" in ops and "output_gate" in modules else []
         ops += {"dense": ["dense"], NONE: []}.get(feed_forward, ["experts", "shared"])
         ops += ["experts_input", "experts_output"] if config.moe_latent_size and "experts" in ops else []
         ops += ["dense"] if config.family.dense_beside_experts else []
@@ -100,12 +103,20 @@ def _modules(family: Family) -> dict[str, tuple[str, ...]]:
     }
 
 
+def _latent_modules(config: Config) -> dict[str, tuple[str, ...]]:
+    if (style := config.family.latent) is None:
+        return {}
+    query = ("q_a_proj", "q_b_proj") if config.q_lora_rank else ("q_proj",)
+    modules = {"qkv": (*query, "kv_a_proj_with_mqa"), "output_gate": style.gate[:1]}
+    return {op: tuple(f"{style.module}.{name}" for name in names) for op, names in modules.items() if names}
+
+
 def _mixers(config: Config) -> list[str]:
     family, listed = config.family, _listed(config, "layer_types")
     if not listed:
         return [family.layer_type(config, layer) for layer in range(config.num_hidden_layers)]
     names = _MAMBA_NAMES if MAMBA in family.mixers else {LINEAR: KDA} if KDA in family.mixers else {}
-    return [names.get(kind, kind) for kind in listed]
+    return [(_OLDER_NAMES | names).get(kind, kind) for kind in listed]
 
 
 def _indexing(config: Config, layer: int, mixer: str, earlier: list[LayerPlan]) -> Indexing:

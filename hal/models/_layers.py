@@ -25,6 +25,7 @@ from hal.core.files import brief
 from hal.models._config import Config
 from hal.models._family import CHUNKED, CONV, FULL, INDEXED, KDA, LINEAR, MAMBA, NONE, SLIDING
 from hal.models._indexer_layers import chosen_keys, indexer_layer, rope_of
+from hal.models._latent_layers import latent_layer
 from hal.models._layer_plan import LayerPlan, Quants
 from hal.models._ngram_layers import ngram_specs
 from hal.models._pooled_layers import pooled_layer
@@ -47,9 +48,6 @@ _ACTIVATIONS = {
     "gpt_oss": "gpt_oss",
 }
 _SCORINGS = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
-_NO_OP = {
-    "latent": ["latent attention (MLA), with its projections and cache"],
-}
 
 
 @dataclass
@@ -76,6 +74,8 @@ class LayerBuilder:
         for role, branch in (("input_norm", plan.mixer), ("post_norm", plan.feed_forward)):
             if branch == NONE:
                 del norms[role]
+        if self.config.family.norms_only_moe_output and plan.feed_forward == "dense":
+            del norms["feed_forward_output_norm"]
 
         def norm(role: str) -> Specs:
             return {role: norms[role]} if role in norms else {}
@@ -137,13 +137,13 @@ class LayerBuilder:
             return self._gap(f"layers of type {brief(plan.mixer)}")
         if self.config.family.pools_rows:
             return pooled_layer(self, plan)
-        if plan.mixer in _NO_OP:
-            return self._gap(*_NO_OP[plan.mixer])
         if plan.mixer == NONE:
             return {}
         if plan.mixer in (KDA, MAMBA):
             return (kda_specs if plan.mixer == KDA else mamba_specs)(self, plan)
         builders = dict.fromkeys((FULL, SLIDING, CHUNKED, INDEXED), self._attention)
+        if self.config.family.latent and plan.mixer in (FULL, INDEXED):
+            return latent_layer(self, plan)
         return (builders | {LINEAR: self._delta_net, CONV: self._short_conv})[plan.mixer](plan)
 
     def _attention(self, plan: LayerPlan) -> Specs:
@@ -279,7 +279,8 @@ class LayerBuilder:
     def _experts(self, count: int, top_k: int, size: int, quant: QuantSpec | None, has_bias: bool) -> ExpertsSpec:
         config = self.config
         kind = _ACTIVATIONS[config.hidden_act]
-        activation: Any = {"kind": kind, "limit": config.swiglu_limit, "alpha": config.swiglu_alpha}
+        limit = None if count == 1 and config.family.limits_only_routed else config.swiglu_limit
+        activation: Any = {"kind": kind, "limit": limit, "alpha": config.swiglu_alpha}
         return ExpertsSpec(
             num_experts=count,
             top_k=top_k,
@@ -346,6 +347,8 @@ class LayerBuilder:
         logits: Specs = {"router_logits": self.linear(config.hidden_size, count, None).replace(dtype=torch.float32)}
         if config.moe_latent_size:
             return logits | self._latent_experts(moe, config.moe_latent_size, shared_size, quants)
+        if shared and family.limits_only_routed:  # the op would give its shared expert the routed ones' activation
+            return {"moe": moe.replace(shared=None), "mlp": self._experts(1, 1, shared_size, quants.shared, False)}
         return (logits if family.own_routing else {}) | {"moe": moe}
 
     def _latent_experts(self, moe: MoESpec, size: int, shared_size: int, quants: Quants) -> Specs:

@@ -29,6 +29,7 @@ _ARCHITECTURE = re.compile("(.*?)(text)?(model|forcausallm|forconditionalgenerat
 _BY_CLASS_STEM = {
     stem: name for name, family in FAMILIES.items() for stem in (name.replace("_", ""), *family.class_stems)
 }
+_OTHER_TYPES = {other: name for name, family in FAMILIES.items() for other in family.other_types}
 _PREDICTION_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 # What RoPE is whatever its scaling.
 _ROPE_BASE = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
@@ -62,12 +63,15 @@ def load_config(model: ModelSource) -> Config:
         text = levels(raw)[-1]
         named = [_family_of_type(str(text.get("model_type"))), *map(_family_of_class, _architectures(text))]
         if family := next(filter(None, named), None):
+            if model_type in FAMILIES[family].wrappers:
+                return _parse(raw, family, text)
             gap = f"the architecture {brief(model_type)} around the text model; the ops are checked as for {family}"
             return _parse(raw, family, text, gaps=[gap])
     raise UnknownFamily(model_type, *_format_gaps(raw))
 
 
 def _family_of_type(model_type: str) -> str | None:
+    model_type = _OTHER_TYPES.get(model_type, model_type)
     name = model_type.removesuffix("_text")
     return name if name in FAMILIES and (name == model_type or FAMILIES[name].has_vision_tower) else None
 
@@ -118,8 +122,9 @@ def _parse(
     if text is not raw and (outer := [key for key in _ROPE_FIELDS if raw.get(key) not in (None, text.get(key))]):
         notes.append(f"the outer {outer[0]} is ignored, as in transformers: the text model's belongs in text_config")
     # New models borrow the model_type of old ones.
-    for architecture in [] if gaps else _architectures(raw) or _architectures(text):
-        if _family_of_class(architecture) != name:
+    is_wrapped = raw["model_type"] in family.wrappers
+    for architecture in [] if gaps else _architectures(text if is_wrapped else raw) or _architectures(text):
+        if _family_of_class(architecture) not in (name, family.borrows):
             gaps.append(f"the architecture {brief(architecture)}; the ops are checked as for {name}")
     is_nested, text = text is not raw, {**text, **family.restated(text)}
     for key, usual in {**_ALWAYS_ASSUMED, **family.assumes}.items():
@@ -127,9 +132,10 @@ def _parse(
             gaps.append(f"a variant of {name} in which {key} is {brief(text[key])}")
 
     fields, spelled = _family_fields(family, text)
-    has_vision_tower = family.has_vision_tower and (is_nested or raw["model_type"] == name)
+    has_vision_tower = is_wrapped or (family.has_vision_tower and (is_nested or raw["model_type"] == name))
     if has_vision_tower:
-        fields["tie_word_embeddings"] = raw.get("tie_word_embeddings", text.get("tie_word_embeddings", False))
+        is_tied = is_wrapped or text.get("tie_word_embeddings", False)  # as the wrappers are by default
+        fields["tie_word_embeddings"] = raw.get("tie_word_embeddings", is_tied)
     rope_field = "rope_by_type" if family.rope_layers == "by_type" else "rope_parameters"
     spelled[rope_field] = "rope_scaling" if text.get("rope_scaling") else "rope_parameters"
     fields.pop("rope_parameters", None)

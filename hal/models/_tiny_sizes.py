@@ -42,10 +42,18 @@ _QWEN4 = _DELTA | _HALF_MROPE | {"full_attention_interval": 2, "hc_count": 3, "h
 _QWEN4 |= {"indexer_n_heads": 12, "indexer_head_dim": 24, "indexer_budget": 3, "indexer_compress_ratio": 3}
 _NGRAMS = {"ple_layer_ids": [1], "ple_embed_dim": 24, "heads_per_ngram": 2, "ngram_vocab_size_base": 50}
 _NGRAMS |= {"split_ngram_parts": 4, "eos_token_id": 7}
+_LATENT = _ROUTED | {"n_routed_experts": 6, "moe_intermediate_size": 48, "intermediate_size": 80}
+_LATENT |= {"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 48, "qk_nope_head_dim": 16}
+_LATENT |= {"qk_rope_head_dim": 8, "v_head_dim": 24, "bos_token_id": None, "eos_token_id": None}
+_LATENT_YARN = {"rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}}
+_DEEPSEEK = _LATENT | _GROUPS | _LATENT_YARN | {"first_k_dense_replace": 1}
+_SPARSE = {"index_n_heads": 24, "index_head_dim": 16, "index_topk": 5}
+_SHARING = _SPARSE | {"num_hidden_layers": 3, "indexer_types": ["full", "full", "shared"]}
 
 SIZES: dict[str, dict[str, Any]] = {
     "afmoe": _MIXED | _WINDOW | {"global_attn_every_n_layers": 2, "route_scale": 1.5, "mup_enabled": True},
     "aria": _SMALL | {"intermediate_size": 48, "moe_num_experts": 6, "attention_bias": True, "pad_token_id": None},
+    "axk1": _DEEPSEEK,
     "cohere2_moe": _OLMO
     | _WINDOW
     | {"head_dim": 32, "num_hidden_layers": 3, "first_k_dense_replace": 1, "sliding_window_pattern": 2}
@@ -64,6 +72,9 @@ SIZES: dict[str, dict[str, Any]] = {
     | {"index_n_heads": 16, "index_head_dim": 16, "index_topk": 4, "compress_rope_theta": 300.0}
     | {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}, "rope_theta": 100.0}
     | {"n_routed_experts": 6, "moe_intermediate_size": 48, "num_hash_layers": 1, "swiglu_limit": 1.5},
+    "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": _DEEPSEEK,
+    "deepseek_v32": _DEEPSEEK | _SPARSE,
     "dots1": _GLM | _WINDOW | {"first_k_dense_replace": 1, "max_window_layers": 1},
     "ernie4_5_moe": _SMALL
     | {"num_hidden_layers": 3, "moe_layer_end_index": 1, "moe_num_experts": 6, "moe_k": 2}
@@ -77,7 +88,9 @@ SIZES: dict[str, dict[str, Any]] = {
     | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 48}
     | {"intermediate_size": 80, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 20.0},
     "glm4_moe": _GLM | {"use_qk_norm": True},
+    "glm4_moe_lite": _LATENT | {"attention_bias": True},
     "glm4v_moe": _GLM | _HALF_MROPE,
+    "glm_moe_dsa": _LATENT | _SHARING | {"first_k_dense_replace": 1},
     "gpt_oss": _MIXTRAL | _WINDOW | {"swiglu_limit": 1.5, "rope_parameters": _YARN | {"truncate": False}},
     "granite": _SMALL | _MULTIPLIERS | {"intermediate_size": 80, "mlp_bias": True},
     "granitemoe": _GRANITE,
@@ -89,6 +102,7 @@ SIZES: dict[str, dict[str, Any]] = {
     | {"head_dim": 32, "num_experts": 6, "moe_topk": [2, 2], "intermediate_size": 48, "pad_token_id": None}
     | {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 10.0, "alpha": 5.0, "factor": 1.0}},
     "hy_v3": _MIXED | {"attention_bias": True},
+    "hy_v4": _LATENT | _SHARING | {"hc_mult": 3, "swiglu_limit": 1.0},
     "kolibri1": _QWEN
     | _WINDOW
     | {"layer_types": ["sliding_attention", "full_attention"], "shared_expert_intermediate_size": 32},
@@ -120,6 +134,12 @@ SIZES: dict[str, dict[str, Any]] = {
         "sparse_attention_config": {"sparse_attention_freq": [0, 1], "sparse_num_index_heads": 2}
         | {"sparse_index_dim": 24, "sparse_block_size": 3, "sparse_topk_blocks": 2}
     },
+    "mistral4": _LATENT
+    | {
+        "rope_parameters": _YARN
+        | {"factor": 64.0, "original_max_position_embeddings": 4, "mscale": 1.0, "mscale_all_dim": 1.0}
+        | {"llama_4_scaling_beta": 0.3}
+    },
     "mixtral": _MIXTRAL | _WINDOW,
     "nemotron_h": _SMALL
     | {"num_hidden_layers": 5, "layers_block_type": ["mamba", "moe", "attention", "mamba", "mlp"], "head_dim": 16}
@@ -135,6 +155,7 @@ SIZES: dict[str, dict[str, Any]] = {
     "qwen4": _SMALL | _QWEN4 | {"head_dim": 32, "intermediate_size": 80, "output_gate_type": "sigmoid"},
     "qwen4_exp": _QWEN | _QWEN4 | {"indexer_budget": 4, "indexer_compress_ratio": 2},
     "qwen4_moe": _QWEN | _QWEN4 | _NGRAMS,
+    "sarvam_mla": _DEEPSEEK | {"q_lora_rank": None, "attention_bias": True},
     "solar_open": _GLM,
 }
 _TOWER = {"hidden_size": 8, "intermediate_size": 8}

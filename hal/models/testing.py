@@ -37,7 +37,9 @@ def random_checkpoint(family: str, folder: Path, *, stacked: bool = False, **siz
     else:
         model_type = f"{family}_text" if FAMILIES[family].has_vision_tower else family
         config = transformers.AutoConfig.for_model(model_type, **fields)
-        model = transformers.AutoModelForCausalLM.from_config(config, **plain)
+        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING  # Mistral 4 is listed only as the other
+        auto = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
+        model = auto.from_config(config, **plain)
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         selection_biases = [

@@ -109,8 +109,8 @@ def test_impossible_options_are_named(options, message):
 @pytest.mark.parametrize(
     ("model", "named"),
     [
-        ({"model_type": "deepseek_v2", "num_experts_per_tok": 6}, "latent attention"),
-        ({"model_type": "deepseek_v3"}, "latent attention"),
+        ({"model_type": "deepseek_v3", "num_key_value_heads": 8}, "num_key_value_heads"),
+        ({"model_type": "deepseek_v32", "indexer_rope_interleave": True}, "indexer_rope_interleave"),
         ({"model_type": "deepseek_v3", "scoring_func": "softmax"}, "scoring_func is 'softmax'"),
         ({"model_type": "granitemoehybrid", "time_step_limit": [0.0, 0.1]}, "time_step_limit"),
         ({"model_type": "qwen3_5_moe_text", "output_gate_type": "sigmoid"}, "output_gate_type"),
@@ -136,7 +136,7 @@ def test_impossible_options_are_named(options, message):
         (QWEN | {"architectures": ["Qwen3MoeForSequenceClassification"]}, "Qwen3MoeForSequenceClassification"),
         ({"model_type": "new", "quantization_config": {"quant_method": "hqq"}}, "weights quantised as 'hqq'"),
         ({"model_type": "new", "text_config": {"quantization_config": {"quant_method": "aqlm"}}}, "'aqlm'"),
-        ({"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]}, "latent attention"),
+        ({"model_type": "new", "architectures": ["DeepseekV3ForCausalLM"], "moe_layer_freq": 2}, "moe_layer_freq"),
         ({"model_type": "new", "architectures": ["MixtralForCausalLM"], "hidden_size": "big"}, "'new' is not one"),
         ({"model_type": "new", "text_config": QWEN}, "'new' around the text model"),
         ({"model_type": "ernie4_5_moe", "use_bias": True}, "use_bias"),

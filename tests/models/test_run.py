@@ -103,9 +103,9 @@ def test_a_call_that_cannot_be_answered_names_the_cause(run, hybrid, arguments, 
 
 
 def test_what_hal_check_refuses_is_refused_before_any_other_file_is_read(run, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "deepseek_v3"}))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "deepseek_v3", "moe_layer_freq": 2}))
     code, _, err = run("run", tmp_path, "--prompt", "hello")
-    assert code == 1 and "latent attention" in err
+    assert code == 1 and "moe_layer_freq" in err
 
 
 @pytest.mark.parametrize("family", [pytest.param(f, marks=() if f == "hy_v3" else pytest.mark.extended) for f in SIZES])

@@ -17,7 +17,11 @@ DERIVED |= {"layer_rope_theta", "mamba_d_head", "moe_layer_end_index"}
 DERIVED |= {"num_attention_heads_per_layer", "ple_embed_dim", "ple_layer_ids", "norm_kind"}
 DERIVED |= {"moe_layers", "no_rope_layers"}
 DERIVED |= {"index_pool_ratio"}
+DERIVED |= {"indexer_types"}
 TAKEN_AS_ARGUMENTS = {
+    "index_topk_pattern",
+    "index_topk_freq",
+    "index_skip_topk_offset",
     "global_head_dim",
     "num_global_key_value_heads",
     "rope_theta",
@@ -97,7 +101,7 @@ def test_ops_built_from_the_specs_compute_what_the_familys_modules_do(family, fi
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(SMALL | fields))
     specs = model_specs({"model_type": family, **SMALL, **fields}, dtype="float32")
     assert specs.layers == model_specs(config.to_dict(), dtype="float32").layers
-    assert bool(specs.not_covered) == family.startswith("deepseek")
+    assert not specs.not_covered
 
     torch.manual_seed(0)
     stock = transformers.AutoModel.from_config(

@@ -3,7 +3,7 @@
 An entry holds what the family's code in transformers fixes, and the defaults of the config fields that it reads.
 """
 
-from hal.models._families import grouped_query, hybrid, indexed, local, pooled
+from hal.models._families import grouped_query, hybrid, indexed, latent, local, pooled
 
 FAMILIES = {
     **grouped_query.FAMILIES,
@@ -11,4 +11,5 @@ FAMILIES = {
     **indexed.FAMILIES,
     **local.FAMILIES,
     **pooled.FAMILIES,
+    **latent.FAMILIES,
 }

@@ -192,25 +192,6 @@ FAMILIES = {
         ),
         has_vision_tower=True,
     ),
-    "deepseek_v2": Family(
-        sizes(102400, 4096, 32, 32, None, 2048)
-        | experts(64, None, 1407, n_shared_experts=2, n_group=None, topk_group=None, routed_scaling_factor=1.0)
-        | {"intermediate_size": 11008, "first_k_dense_replace": 0, "topk_method": "greedy", "mlp_bias": False},
-        assumes={"scoring_func": ["softmax"], "moe_layer_freq": [1], "norm_topk_prob": [False]},
-        spellings={"num_experts": ("n_routed_experts", "num_experts")},
-        mixers=("latent",),
-        layer_type=lambda config, layer: "latent",
-        float32_router=True,
-    ),
-    "deepseek_v3": replace(
-        _BIASED_SIGMOID,
-        defaults=sizes(129280, 7168, 61, 128, 128, 4096)
-        | experts(256, 8, 2048, n_shared_experts=1, intermediate_size=18432, first_k_dense_replace=3)
-        | routing(2.5, 8, 4),
-        assumes={"scoring_func": ["sigmoid"], "moe_layer_freq": [1], "topk_method": ["noaux_tc"]},
-        mixers=("latent",),
-        layer_type=lambda config, layer: "latent",
-    ),
     "cohere2_moe": Family(
         sizes(256000, 8192, 40, 64, None, 8192, head_dim=128, rms_norm_eps=None, tie_word_embeddings=True)
         | experts(8, 2, 22528, n_shared_experts=0, scoring_func="softmax", norm_topk_prob=True)

@@ -47,7 +47,7 @@ class Attention:
             stored_name = load.checkpoint.choose(layer, load.family.names.sinks)
             sinks = load.vector(stored_name, spec.attention.num_heads)[heads.start : heads.stop]
         scales = (
-            _cache_scales(load, name, spec.attention.num_kv_heads) if specs["attention"].cache_dtype == "fp8" else {}
+            cache_scales(load, name, spec.attention.num_kv_heads) if specs["attention"].cache_dtype == "fp8" else {}
         )
         self.attention: hal.Attention = load.backend.build(specs["attention"], sinks=sinks, **scales)
         output = f"{layer}.{load.family.names.attention_output}"
@@ -107,7 +107,7 @@ def _projections(load: Loader, layer: str, spec: hal.QKVSpec) -> tuple[dict[str,
     return heights, [*queries, (key, own_kv), *values, *gates]
 
 
-def _cache_scales(load: Loader, attention: str, kv_heads: int) -> dict[str, Tensor]:
+def cache_scales(load: Loader, attention: str, kv_heads: int) -> dict[str, Tensor]:
     """For this rank's KV heads. With none stored, they are 1."""
     stored, own, scales = load.checkpoint, load.ranks.shard.kv_heads(kv_heads), {}
     for spelling in _CACHE_SCALES:

@@ -17,6 +17,7 @@ from hal.models._runner.deltanet import DeltaNet
 from hal.models._runner.feed_forward import DenseBlock, SparseBlock
 from hal.models._runner.handover import Handover
 from hal.models._runner.kda import KimiDeltaAttention
+from hal.models._runner.latent_attention import LatentAttention
 from hal.models._runner.latent_experts import LatentExpertsBlock
 from hal.models._runner.loader import Loader, Specs
 from hal.models._runner.mamba import Mamba
@@ -34,6 +35,7 @@ Block = Callable[[Loader, str, Specs, Specs], Any]
 _MIXERS: dict[str, Block] = {
     "attention": Attention,
     "window_qkv": PooledAttention,
+    "latent_attention": LatentAttention,
     "kda_input": KimiDeltaAttention,
     "deltanet": DeltaNet,
     "mamba2": Mamba,

@@ -53,11 +53,15 @@ class SparseBlock:
                 tensors["shared_gate"] = unquantised(f"{layer}.mlp.shared_expert_gate", 1)[0]
         self.moe = load.moe(f"{layer}.moe", specs["moe"], _routed(load, experts, spec.experts, own), shared, **tensors)
         self.exchange = load.ranks.exchange
+        is_apart = load.family.limits_only_routed and "mlp" in specs
+        self.shared = DenseBlock(load, layer, specs, whole, names.shared) if is_apart else None
         self.averages = shared is not None and load.config.shared_expert_combination_strategy == "average"
 
     def __call__(self, x: Tensor, token_ids: Tensor | None = None) -> Tensor:
         routing = self.choose(self.logits(x.float())) if self.choose else None
         out = self.moe(x, token_ids=token_ids, routing=routing, exchange=self.exchange)
+        if self.shared:
+            out = out + self.shared(x)
         return out / 2 if self.averages else out
 
 

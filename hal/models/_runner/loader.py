@@ -69,8 +69,14 @@ class Loader:
         return self.norm(module, spec) if kind == "rms" else self.layer_norm(module, spec, kind == "biased_layer")
 
     def projection(self, name: str, spec: hal.LinearSpec | hal.QKVSpec, rows: Rows, **vectors: Tensor | None) -> Any:
-        quant, as_stored = self._quant(name, spec.quant, [rows])
-        tensors = self._stack([rows], quant if as_stored else None).expert(0).named("weight")
+        return self.projections(name, spec, {"weight": rows}, **vectors)
+
+    def projections(self, name: str, spec: Any, matrices: Mapping[str, Rows], **vectors: Tensor | None) -> Any:
+        """An op whose matrices, given by their tensors' names, have one format."""
+        quant, as_stored = self._quant(name, spec.quant, list(matrices.values()))
+        tensors: dict[str, Tensor] = {}
+        for matrix, rows in matrices.items():
+            tensors |= self._stack([rows], quant if as_stored else None).expert(0).named(matrix)
         tensors |= {key: value for key, value in vectors.items() if value is not None}
         spec = spec.replace(quant=quant)
         if quant and not as_stored:
