@@ -144,7 +144,7 @@ class Linear(_OnGpu, vendor.LinearKernel):
     @classmethod
     def large_calls(cls, spec: hal.LinearSpec) -> Calls:
         """The largest tile is taken once it fills the GPU."""
-        return [(64, False, 0), (min(cdiv(1 << 22, spec.out_features), 16384), False, 0)]
+        return [(32, False, 0), (64, False, 0), (min(cdiv(1 << 22, spec.out_features), 16384), False, 0)]
 
     def prepare(self) -> None:
         from ._kernels.dense import linear

@@ -76,12 +76,14 @@ class CheckedBuilder(InterpreterBuilder):
     def create_barrier(self) -> None:
         self.monitor.barrier()
 
-    def create_masked_load(self, pointers: TensorHandle, mask: TensorHandle, other: Any, *rest: Any) -> TensorHandle:
+    def create_masked_load(
+        self, pointers: TensorHandle, mask: TensorHandle, other: Any, *rest: Any, **named: Any
+    ) -> TensorHandle:
         self.monitor.access(pointers.data, mask.data, "reads")
         # A GPU leaves these lanes undefined, where the interpreter has zeros. A lone `other=0` also arrives as None.
         if other is None and pointers.data.size > 1:
             other = _garbage(pointers.data.shape, pointers.get_element_ty())
-        return super().create_masked_load(pointers, mask, other, *rest)
+        return super().create_masked_load(pointers, mask, other, *rest, **named)
 
     def create_masked_store(self, pointers: TensorHandle, value: TensorHandle, mask: TensorHandle, *rest: Any) -> None:
         self.monitor.access(pointers.data, mask.data, "writes")

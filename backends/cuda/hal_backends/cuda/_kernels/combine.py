@@ -98,11 +98,11 @@ def _project_and_combine(
     weight_rows = weight + expert * expert_stride + column.to(tl.int64) * weight_stride
     source, scale_row = token * top_k + row, block_row(expert, column, width, BLOCK_ROWS)
     if CODES is None:
-        products = multiply(a + source * a_stride, row < top_k, weight_rows, depth, DEPTH, WHOLE_STEPS, counts)
+        products = multiply(a + source * a_stride, row < top_k, weight_rows, counts, depth, DEPTH, WHOLE_STEPS, False)
     else:
         products = multiply_codes(
             a + source * a_stride, row < top_k, a_scales, source, weight_rows, counts, block_scales, zeros, scale_row,
-            depth, CODES, SCALES, BLOCK, DEPTH, WHOLE_STEPS,
+            depth, CODES, SCALES, BLOCK, DEPTH, WHOLE_STEPS, False,
         )  # fmt: skip
     y = tl.sum(tl.where((row[:, None] == choice[None, :]) & counts[None, :], products, 0.0), 0)
 

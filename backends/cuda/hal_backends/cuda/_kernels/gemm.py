@@ -9,11 +9,14 @@ import triton.language as tl
 from hal.vendor import Matrix
 
 from .._gpu import Gpu
-from .._tiles import FP8_INPUTS, Gemm, Tile, cdiv, power_of_two
+from .._tiles import FP8_INPUTS, Chip, Gemm, Tile, cdiv, power_of_two
 from .common import Block, Pointer, Scalar, local_expert
-from .multiply import block_row, multiply, multiply_codes, weights_of
+from .multiply import block_row, describe_weights, multiply, multiply_codes, multiply_described, weights_of
 from .quantize import quantize, quantize_runs
 from .sort import Sorted
+
+_MOST_SPLITS, _LEAST_SPLIT_DEPTH = 16, 512
+_LEAST_TMA_ROWS = 128  # below, memory is the bound, and making a descriptor would only add to the host's time
 
 
 def problem(matrices: Matrix, dtype: torch.dtype, rows_per_expert: int) -> Gemm:
@@ -91,6 +94,7 @@ def _gemm(
     a: Pointer,
     a_scales: Pointer,
     weight: Pointer,
+    described: tl.tensor_descriptor,
     bias: Pointer,
     scales: Pointer,
     block_scales: Pointer,
@@ -124,7 +128,9 @@ def _gemm(
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
     WHOLE_STEPS: tl.constexpr,
+    SPLIT: tl.constexpr,
 ) -> None:
+    """If SPLIT, the grid's second axis divides the summed one, and `out` has a result for each part."""
     HALVES: tl.constexpr = 2 if GATED else 1
     WIDTH: tl.constexpr = COLUMNS // HALVES
     # Eight row tiles sweep the columns together, so that those of one expert meet its weights in L2.
@@ -161,13 +167,19 @@ def _gemm(
     weight_rows = weight + expert * expert_stride + channel.to(tl.int64) * weight_stride
     scale_row = block_row(expert, channel, HALVES * width, BLOCK_ROWS)
     if CODES is None:
-        y = multiply(a + source * a_stride, real, weight_rows, depth, DEPTH, WHOLE_STEPS, None)
+        if described is None:
+            y = multiply(a + source * a_stride, real, weight_rows, None, depth, DEPTH, WHOLE_STEPS, SPLIT)
+        else:
+            y = multiply_described(
+                a + source * a_stride, real, described, expert.to(tl.int32), first_column, depth,
+                COLUMNS, DEPTH, WHOLE_STEPS,
+            )  # fmt: skip
         if a_scales is not None:
             y *= tl.load(a_scales + source, mask=real, other=0.0)[:, None]
     else:
         y = multiply_codes(
             a + source * a_stride, real, a_scales, source, weight_rows, None, block_scales, zeros, scale_row, depth,
-            CODES, SCALES, BLOCK, DEPTH, WHOLE_STEPS,
+            CODES, SCALES, BLOCK, DEPTH, WHOLE_STEPS, SPLIT,
         )  # fmt: skip
 
     if scales is not None:
@@ -175,17 +187,42 @@ def _gemm(
     if weigh_input is not None:
         y *= tl.load(weigh_input + pair, mask=real, other=0.0)[:, None]
     if bias is not None:
-        y += tl.load(bias + expert * HALVES * width + channel)[None, :]
+        biases = tl.load(bias + expert * HALVES * width + channel)[None, :]
+        y += tl.where(tl.program_id(1) == 0, biases, 0.0) if SPLIT else biases
     if ACTIVATION is not None:
         y = _activate(y, limit, alpha, ACTIVATION, GATED)
     if weigh_output is not None:
         y *= tl.load(weigh_output + pair, mask=real, other=0.0)[:, None]
+    if SPLIT:
+        pair += tl.program_id(1) * rows
     target = tl.multiple_of(first_column, WIDTH) + tl.arange(0, WIDTH)[None, :]
     tl.store(
         out + pair.to(tl.int64)[:, None] * width + target,
         y.to(out.dtype.element_ty),
         mask=real[:, None] & (target < width),
     )
+
+
+@triton.jit(do_not_specialize=["rows", "usual_splits"])
+def _sum_splits(
+    parts: Pointer,
+    out: Pointer,
+    rows: Scalar,
+    usual_splits: Scalar,
+    width: Scalar,
+    SPLITS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, split = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    written = (split < usual_splits) & (column < width)[None, :]
+    total = tl.sum(tl.load(parts + (split * rows + row) * width + column[None, :], mask=written, other=0.0), 0)
+    tl.store(out + row * width + column, total.to(out.dtype.element_ty), mask=column < width)
+
+
+def _count_splits(programs: int, depth: int, chip: Chip) -> int:
+    """Too few programs leave most of the memory's bandwidth unused."""
+    return max(1, min(chip.multiprocessors // programs, depth // _LEAST_SPLIT_DEPTH, _MOST_SPLITS))
 
 
 def operand(gpu: Gpu, x: torch.Tensor, matrices: Matrix, pairs: Pairs | None = None, repeats: int = 1) -> Operand:
@@ -222,12 +259,24 @@ def gemm(
     ids, expert_map, num_experts = groups if isinstance(groups, Pairs) else (None, None, 1)
     order, tiles, used = groups if isinstance(groups, Sorted) else (None, None, None)
     row_tiles = len(tiles) if tiles is not None else rows if ids is not None else cdiv(rows, tile.rows)
+    programs = row_tiles * cdiv(width * halves, tile.columns)
+    is_linear = groups is None and activation.kind is None
+    splits = _count_splits(programs, a.values.shape[1], gpu.chip) if is_linear and tile.rows < _LEAST_TMA_ROWS else 1
+    sums = gpu.empty(splits, rows, width, dtype=torch.float32) if splits > 1 else out
+    described = None
+    if tile.rows >= _LEAST_TMA_ROWS and gpu.chip.capability >= 90 and not constants["CODES"]:
+        described = describe_weights(weight, halves, tile) if weight.dtype == a.values.dtype else None
     gpu.launch(
-        _gemm, (row_tiles * cdiv(width * halves, tile.columns),),
-        a.values, a.scales, weight, *parts, weigh_input, weigh_output, out,
+        _gemm, (programs, splits),
+        a.values, a.scales, weight, described, *parts, weigh_input, weigh_output, sums,
         ids, expert_map, order, tiles, used, rows, row_tiles, a.repeats, num_experts, width, depth,
         a.values.stride(0), weight.stride(0), weight.stride(1), activation.limit, activation.alpha,
-        ACTIVATION=activation.kind, GATED=activation.gated, ROWS=tile.rows, COLUMNS=tile.columns,
+        ACTIVATION=activation.kind, GATED=activation.gated, ROWS=tile.rows, COLUMNS=tile.columns, SPLIT=splits > 1,
         **constants, **tile.options(gpu.chip, a.values.dtype),
     )  # fmt: skip
+    if splits > 1:
+        gpu.launch(
+            _sum_splits, (rows, cdiv(width, 512)), sums, out, rows, splits, width,
+            SPLITS=_MOST_SPLITS, COLUMNS=512, num_warps=4, maxnreg=128,
+        )  # fmt: skip
     return out

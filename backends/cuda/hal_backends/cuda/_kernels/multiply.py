@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from hal.vendor import Matrix
 
@@ -42,27 +43,82 @@ def weights_of(matrices: Matrix, tile: Tile) -> Weights:
 
 
 @triton.jit
+def _own_steps(depth: Scalar, DEPTH: tl.constexpr, SPLIT: tl.constexpr) -> tuple[Scalar, Scalar]:
+    """The first step and the end. If SPLIT, the grid's second axis shares them out."""
+    first, end = 0, (depth + DEPTH - 1) // DEPTH
+    if SPLIT:
+        share = (end + tl.num_programs(1) - 1) // tl.num_programs(1)
+        first, end = tl.program_id(1) * share, tl.minimum((tl.program_id(1) + 1) * share, end)
+    return first, end
+
+
+@triton.jit
 def multiply(
-    a: Block, a_rows: Block, b: Block, depth: Scalar, DEPTH: tl.constexpr, WHOLE_STEPS: tl.constexpr, b_columns: Block
+    a: Block,
+    a_rows: Block,
+    b: Block,
+    b_columns: Block,
+    depth: Scalar,
+    DEPTH: tl.constexpr,
+    WHOLE_STEPS: tl.constexpr,
+    SPLIT: tl.constexpr,
 ) -> Block:
     """The float32 products of the rows that start at pointers `a` with those at `b`. Masked rows count as zeros."""
     step = tl.arange(0, DEPTH)
-    a_tile = a[:, None] + step[None, :]
-    b_tile = b[None, :] + step[:, None]
+    first_step, end_step = _own_steps(depth, DEPTH, SPLIT)
+    a_tile = a[:, None] + (first_step * DEPTH + step)[None, :]
+    b_tile = b[None, :] + (first_step * DEPTH + step)[:, None]
     if a.dtype.element_ty == tl.int8:
         acc = tl.zeros((a.shape[0], b.shape[0]), tl.int32)
     else:
         acc = tl.zeros((a.shape[0], b.shape[0]), tl.float32)
-    for first in range(0, depth, DEPTH):
+    for number in range(first_step, end_step):
         a_mask, b_mask = a_rows[:, None], tl.full((1, 1), True, tl.int1) if b_columns is None else b_columns[None, :]
         if not WHOLE_STEPS:
-            a_mask &= step[None, :] < depth - first
-            b_mask &= step[:, None] < depth - first
+            a_mask &= step[None, :] < depth - number * DEPTH
+            b_mask &= step[:, None] < depth - number * DEPTH
         left = tl.load(a_tile, mask=a_mask, other=0)
         right = tl.load(b_tile, mask=b_mask, other=0)
         acc = dot(left, right.to(left.dtype), acc)
         a_tile += DEPTH
         b_tile += DEPTH
+    return acc.to(tl.float32)
+
+
+def describe_weights(weight: torch.Tensor, halves: int, tile: Tile) -> TensorDescriptor | None:
+    """For `multiply_described`, if TMA can copy them. Its tiles have a gated matrix's two halves row by row in turn."""
+    (experts, channels, depth), (expert_stride, row_stride, _) = weight.shape, weight.stride()
+    aligned = all(size % 16 == 0 for size in (weight.data_ptr(), *(n * weight.itemsize for n in weight.stride()[:2])))
+    if not aligned or min(weight.stride()) < 1 or tile.depth > 256:
+        return None
+    width = channels // halves
+    shape, strides = [experts, width, halves, depth], [expert_stride, row_stride, width * row_stride, 1]
+    return TensorDescriptor(weight, shape, strides, [1, tile.columns // halves, halves, tile.depth])
+
+
+@triton.jit
+def multiply_described(
+    a: Block,
+    a_rows: Block,
+    b: tl.tensor_descriptor,
+    expert: Scalar,
+    first_column: Scalar,
+    depth: Scalar,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WHOLE_STEPS: tl.constexpr,
+) -> Block:
+    """`multiply`, where TMA copies the weights. That takes no thread's time or registers, and pads with zeros."""
+    step = tl.arange(0, DEPTH)[None, :]
+    a_tile = a[:, None] + step
+    acc = tl.zeros((a.shape[0], COLUMNS), tl.int32 if a.dtype.element_ty == tl.int8 else tl.float32)
+    for first in range(0, depth, DEPTH):
+        left = tl.load(
+            a_tile, mask=a_rows[:, None] if WHOLE_STEPS else a_rows[:, None] & (step < depth - first), other=0
+        )
+        right = tl.reshape(b.load([expert, first_column, 0, first]), (COLUMNS, DEPTH))
+        acc = dot(left, tl.trans(right), acc)
+        a_tile += DEPTH
     return acc.to(tl.float32)
 
 
@@ -83,6 +139,7 @@ def multiply_codes(
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
     WHOLE_STEPS: tl.constexpr,
+    SPLIT: tl.constexpr,
 ) -> Block:
     """`multiply`, where `b` points to codes. With `a_scales`, `a` holds e4m3 too and neither is decoded.
 
@@ -96,11 +153,12 @@ def multiply_codes(
         a, b = a.to(tl.pointer_type(tl.float8e4nv)), b.to(tl.pointer_type(tl.float8e4nv))
     depth = row_bytes * PACKED
     step, byte = tl.arange(0, DEPTH), tl.arange(0, DEPTH // PACKED)
-    a_tile = a[None, :] + step[:, None]
-    b_tile = b[:, None] + byte[None, :]
+    first_step, end_step = _own_steps(depth, DEPTH, SPLIT)
+    a_tile = a[None, :] + (first_step * DEPTH + step)[:, None]
+    b_tile = b[:, None] + (first_step * (DEPTH // PACKED) + byte)[None, :]
     readable = tl.full((1, 1), True, tl.int1) if b_columns is None else b_columns[:, None]
     acc = tl.zeros((b.shape[0], a.shape[0]), tl.float32)
-    for number in range((depth + DEPTH - 1) // DEPTH):
+    for number in range(first_step, end_step):
         a_mask, b_mask = a_rows[None, :], readable
         if not WHOLE_STEPS:
             a_mask &= step[:, None] < depth - number * DEPTH
