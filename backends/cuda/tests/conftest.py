@@ -48,6 +48,16 @@ def qkv(attending=None, **options):
     return hal.QKVSpec(attending or attention(), 32, projected=True, **options)
 
 
+def latent(heads=3, size=40, rotary=8, dtype=FP16, bare=False, **options):
+    sizes = {} if bare else {"head_dim": 24, "value_dim": 20}
+    return hal.LatentAttentionSpec(heads, size, rotary, dtype, **sizes, **options)
+
+
+def latent_qkv(attending, **options):
+    return hal.LatentQKVSpec(attending, 32, projected=True, **options)
+
+
+LAST_EIGHT = hal.RopeSpec(rotary_dim=8, pairing="adjacent")
 SMOOTH = hal.QuantSpec(scheme="w8a8", smooth=True)
 FP8_BOTH = hal.QuantSpec("fp8_group", activations="fp8")
 GATED_SHARED = hal.SharedExpertSpec(intermediate_size=24, has_gate=True)
@@ -61,7 +71,7 @@ CASES = {
     "groups by best": (router(24, 3, num_groups=3, top_groups=2), [9]),
     "groups by best two": (router(30, 4, scoring="sigmoid", num_groups=5, top_groups=2, has_selection_bias=True), [9]),
     "hashed": (router(12, 3, scoring="sqrt_softplus", hashed=True), [9]),
-    "every tile": (experts(), [1, 2, 40, 150]),
+    "every tile": (experts(), [1, 2, 30, 40, 150]),
     "several steps": (experts(2, 1, 300, 260, BF16), [1, 7]),
     "unsorted tokens": (experts(48, 3, 16, 16, BF16, has_bias=True), [4, 5]),
     "more choices than a tile": (experts(20, 17, 16, 8), [1]),
@@ -90,6 +100,9 @@ CASES = {
     "float32 linear": (hal.LinearSpec(40, 24, FP32, has_bias=True), [3]),
     "w8a8 linear": (hal.LinearSpec(2100, 70, FP16, has_bias=True, quant=SMOOTH), [1, 18]),
     "w8a16 linear": (hal.LinearSpec(70, 150, FP32, quant="w8a16"), [1, 70]),
+    "split sums": (hal.LinearSpec(1600, 40, BF16, has_bias=True, quant="w8a16"), [2, 40]),
+    "split blocks": (hal.LinearSpec(1700, 24, FP16, quant=hal.QuantSpec("int4", group_size=32, zero_point=True)), [20]),
+    "split fp8 runs": (hal.LinearSpec(1100, 24, BF16, has_bias=True, quant=FP8_BOTH), [3]),
     "norm": (hal.NormSpec(100, BF16, offset=1.0, input_scale=0.5), [1, 19]),
     "gated norm": (hal.NormSpec(1500, FP32, gated=True), [2]),
     "attention": (attention(), [-3, 5, 110]),
@@ -108,11 +121,34 @@ CASES = {
     "delta net": (hal.DeltaNetSpec(1, 2, 24, 40, FP16), [-3, 3, 170]),
     "float32 delta net": (hal.DeltaNetSpec(2, 2, 8, 8, FP32, conv_size=2), [-2, 50]),
     "no convolution state": (hal.DeltaNetSpec(1, 1, 16, 16, BF16, conv_size=1, state_dtype=BF16), [-2, 9]),
+    "latent": (latent(returns_lse=True), [-2, 50]),
+    "latent, more heads than a tile": (latent(70, bare=True, dtype=BF16, cache_dtype="fp8", has_sinks=True), [-1, 2]),
+    "latent window": (latent(2, rotary=0, dtype=FP32, bare=True, window=21, block_size=5), [30]),
+    "latent, chosen pooled rows": (latent(top_k=20, pool_ratio=3, block_size=5, cache_dtype="int8"), [-2, 4]),
+    "latent front end": (latent_qkv(latent(20, cache_dtype="int8"), rope=hal.RopeSpec()), [2]),
+    "rotated latent": (latent_qkv(latent(rotary=0, bare=True), rope=LAST_EIGHT, query_norm=True), [2]),
+    "indexer": (hal.IndexerSpec(3, 24, 70, BF16), [-2, 7]),
+    "indexer of groups": (
+        hal.IndexerSpec(3, 8, 4, FP16, group_size=3, local_groups=1, per_head=True, expands=True),
+        [4],
+    ),
+    "indexer of pooled keys": (hal.IndexerSpec(2, 8, 4, FP32, pool_ratio=3, expands=True), [-2]),
+    "pooling": (hal.PoolingSpec(24, 2, BF16, overlap=True, normed=True, rope=LAST_EIGHT, rotates_last=True), [-3, 7]),
+    "pooling in steps": (hal.PoolingSpec(600, 6, FP32), [-2]),
+    "hyper-connection": (hal.HyperConnectionSpec(150, 3, BF16), [2]),
     # Triton turns an integer argument of 1 into a constant, which has fewer methods.
     "one expert of size 1": (hal.MoESpec(router(1, 1), experts(1, 1, 1, 1, quant="w8a8"), shared=1), [1, 2]),
     "norm of size 1": (hal.NormSpec(1, FP32), [1]),
     "attention of size 1": (attention(1, 1, 1, window=1, block_size=1), [-1, 2]),
     "qkv of size 1": (qkv(attention(1, 1, 1, block_size=1), qk_norm="across_heads"), [1]),
+    "latent of size 1": (
+        hal.LatentAttentionSpec(1, 1, 1, FP16, head_dim=1, value_dim=1, window=1, block_size=1),
+        [-1, 2],
+    ),
+    "latent front end of size 1": (latent_qkv(latent(1, 1, 0, bare=True, block_size=1)), [1]),
+    "indexer of size 1": (hal.IndexerSpec(1, 1, 1, FP16, block_size=1), [-1, 2]),
+    "pooling of size 1": (hal.PoolingSpec(1, 1, FP16), [-1, 2]),
+    "hyper-connection of size 1": (hal.HyperConnectionSpec(1, 1, FP16), [1]),
     "delta net of size 1": (hal.DeltaNetSpec(1, 1, 1, 1, FP32), [-1, 2]),
 }
 

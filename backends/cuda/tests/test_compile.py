@@ -30,7 +30,8 @@ pytestmark = pytest.mark.slow
 # Tiles and paths change only at powers of two. `test_no_token_count_needs_another_binary` holds the wrappers to that.
 TOKENS = sorted({1, 3, *(2**n for n in range(13)), *(2**n + 1 for n in range(12))})
 SMALL_CHIP = Chip("NVIDIA L40S", 89, 142, 99 * 1024)
-MULTIPLYING = {"_gemm", "_project_and_combine", "_attend", "_prepare", "_scan"}
+MULTIPLYING = {"_attend_absorbed", "_attend_expanded", "_project_heads", "_score"}
+MULTIPLYING |= {"_gemm", "_project_and_combine", "_attend", "_prepare", "_scan"}
 # These read a few integers or one row of logits per token, and the rest stream memory.
 NARROW = {"_count", "_place", "_route"}
 
@@ -66,7 +67,6 @@ def model_specs(dtype=torch.bfloat16, quant=None):
         "Qwen3.5-35B-A3B": qwen3_5(2048, 512, hal.RouterSpec(256, 8), 16, 32),
         "Qwen3.5-397B-A17B": qwen3_5(4096, 1024, hal.RouterSpec(512, 10), 32, 64),
         "Mixtral-8x7B": layer(4096, 14336, hal.RouterSpec(8, 2)) + attend(4096, 32, 8, 128, rope=rope),
-        # Its latent attention is not an op yet.
         "DeepSeek-V3": layer(7168, 2048, grouped, {"intermediate_size": 2048}, router_dtype=torch.float32),
         "GPT-OSS-20B": layer(
             2880, 2880, hal.RouterSpec(32, 4), activation="gpt_oss", has_bias=True, has_logit_bias=True
@@ -86,6 +86,7 @@ class Binary(NamedTuple):
     registers: int
     stack: int
     shared_memory: int
+    weights: torch.dtype | None
 
 
 class AbsentDriver(NamedTuple):
@@ -147,6 +148,7 @@ class CompilingGpu(Gpu):
             command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", self.folder / "kernel.cubin"]
             usage = dict(re.findall(r"(REG|STACK):(\d+)", subprocess.check_output(command, text=True)))
             sizes = int(usage["REG"]), int(usage["STACK"]), built.metadata.shared
+            sizes += (args[2].dtype if "CODES" in options and kernel.fn.__name__ == "_gemm" else None,)
             self.binaries[built.hash] = Binary(kernel.fn.__name__, options, args[0].dtype, built.asm["ptx"], *sizes)
 
     def run(self, specs, token_counts):
@@ -188,6 +190,10 @@ def problems_of(binary, chip):
         yield "rounds float32 to TF32"
     if binary.name in MULTIPLYING and binary.operand != torch.float32:
         large = binary.options.get("ROWS", binary.options.get("CHUNK", 0)) >= 64
+        if binary.name == "_gemm" and binary.options.get("ROWS", 0) >= 128 and binary.operand != torch.uint8:
+            described = chip.capability >= 90 and binary.weights == binary.operand
+            if described and "cp.async.bulk.tensor" not in ptx:
+                yield "does not copy its weights by TMA"
         # Triton leaves int8 on sm_100 to the older instruction.
         newest = {90: "wgmma.mma_async", 100: None if binary.operand == torch.int8 else "tcgen05.mma"}.get(
             chip.capability
@@ -211,8 +217,9 @@ def matrix():
         return pytest.param(chip, model, getattr(torch, dtype), quant, id=name, marks=marks)
 
     for chip in CHIPS.values():
+        on_this_chip = MODELS[:2] + (["Mixtral-8x7B", "DeepSeek-V3"] if chip.capability == 90 else [])
         for model in MODELS:
-            yield case(chip, model, "bfloat16", None, in_ci=model not in ("Qwen3.5-397B-A17B", "GPT-OSS-20B"))
+            yield case(chip, model, "bfloat16", None, in_ci=model in on_this_chip)
         for model in MODELS[:2]:
             for dtype, quant in ("bfloat16", "w8a8"), ("bfloat16", "w8a16"), ("float16", None), ("float32", None):
                 yield case(
@@ -276,6 +283,46 @@ def test_the_8_bit_caches_compile_well(chip, model, cache_dtype, tmp_path):
     gpu = CompilingGpu(chip, tmp_path, only={"_attend", "_store", "_rotate_and_store"})
     gpu.run([attention, qkv.replace(attention=attention)], [1, 4096])
     assert {binary.name for binary in gpu.binaries.values()} == gpu.only
+    assert not gpu.problems(), "\n".join(gpu.problems())
+
+
+def latent_specs():
+    """By name: the specs, and the token counts to compile them for."""
+    dtype = torch.bfloat16
+    v3 = hal.LatentAttentionSpec(128, 512, 64, dtype, head_dim=128, value_dim=128)
+    v4 = hal.LatentAttentionSpec(64, 512, 0, dtype, returns_lse=True)
+    window, rope = v4.replace(window=128, has_sinks=True), hal.RopeSpec(rotary_dim=64, pairing="adjacent")
+    pooling = hal.PoolingSpec(512, 4, dtype, overlap=True, normed=True, rope=rope, rotates_last=True)
+
+    def layer(attention, **options):
+        return [attention, hal.LatentQKVSpec(attention, 7168, rope=rope, projected=True, **options)]
+
+    return {
+        "DeepSeek-V3 decode": (layer(v3), [1]),
+        "DeepSeek-V3": (layer(v3), [4, 64, 4096]),
+        "DeepSeek-V3 on 8 ranks": (layer(v3.replace(num_heads=16)), [1, 2, 4096]),
+        "DeepSeek-V3 on 4 ranks, float16": (layer(v3.replace(num_heads=32, dtype=torch.float16)), [1, 4096]),
+        "DeepSeek-V3, fp8": (layer(v3.replace(cache_dtype="fp8")), [1, 4096]),
+        "DeepSeek-V3, int8": (layer(v3.replace(cache_dtype="int8")), [1, 4096]),
+        "DeepSeek-V3.2": ([v3.replace(top_k=2048), hal.IndexerSpec(64, 128, 1024, dtype)], [1, 4096]),
+        "GLM-4.7-Flash": (layer(v3.replace(num_heads=20, head_dim=192, value_dim=256)), [1, 4096]),
+        "DeepSeek-V4": ([*layer(window, query_norm=True), v4.replace(pool_ratio=4, top_k=512)], [1, 4096]),
+        "pooling and streams": ([pooling, hal.HyperConnectionSpec(4096, 4, dtype)], [1, 4096]),
+        "MiniMax-M3": ([hal.IndexerSpec(4, 128, 8, dtype, group_size=128, local_groups=1, per_head=True)], [1, 4096]),
+    }
+
+
+def latent_matrix():
+    for chip, name in itertools.product((*CHIPS.values(), SMALL_CHIP), latent_specs()):
+        marks = () if (chip.capability, name) == (90, "DeepSeek-V3 decode") else pytest.mark.extended
+        yield pytest.param(chip, *latent_specs()[name], id=f"sm_{chip.capability}-{name}", marks=marks)
+
+
+@pytest.mark.parametrize(("chip", "specs", "token_counts"), list(latent_matrix()))
+def test_latent_attention_and_its_companions_compile_well(chip, specs, token_counts, tmp_path):
+    gpu = CompilingGpu(chip, tmp_path)
+    gpu.run(specs, token_counts)
+    assert gpu.binaries
     assert not gpu.problems(), "\n".join(gpu.problems())
 
 

@@ -114,6 +114,25 @@ def far_apart(*shape, dtype=torch.float16):
     return torch.empty_strided((3, *shape), strides, dtype=dtype).copy_(randn(3, *shape) / 4)
 
 
+@pytest.mark.parametrize(
+    ("spec", "tokens", "is_described"),
+    [
+        (hal.ExpertsSpec(2, 1, 72, 136, "bfloat16", has_bias=True), 140, True),
+        (hal.LinearSpec(144, 40, "float16", quant="w8a8"), 70, True),
+        (hal.LinearSpec(20, 40, "float16", quant="w8a8"), 70, False),
+    ],
+    ids=["gated", "int8", "unaligned"],
+)
+def test_large_tiles_take_aligned_weights_by_tma(interpreted, reference, spec, tokens, is_described):
+    gpu = InterpretedGpu(GPU.device, H100._replace(multiprocessors=1))
+    execute, described = gpu.execute, set()
+    gpu.execute = lambda *args, **named: (described.add(bool(named.get("described"))), execute(*args, **named))
+    interpreted._plugin.gpu = lambda target: gpu
+    found, expected = (testing.run_sample(build(backend, spec), tokens) for backend in (interpreted, reference))
+    assert testing.compare_samples(spec, found, expected) is None
+    assert any(described) == is_described
+
+
 def test_offsets_past_32_bits(interpreted, reference):
     dtype, x, w13 = torch.float16, far_apart(16), far_apart(32, 16)
     paged = hal.AttentionSpec(1, 1, 16, dtype, block_size=4, cache_layout="strided")
@@ -151,8 +170,9 @@ def test_a_long_sequence_is_split_beside_short_ones(reference, multiprocessors):
 
 
 @pytest.mark.parametrize("decode", [False, True])
-def test_an_engines_bad_indices_touch_no_other_memory(interpreted, decode):
-    """`from_tensors` cannot check values without a sync. The interpreter raises at any stray access."""
+def test_an_engines_bad_indices_touch_no_other_memory(interpreted, decode, monkeypatch):
+    """On a GPU, `from_tensors` cannot check values without a sync. The interpreter raises at any stray access."""
+    monkeypatch.setattr(hal.Batch, "_check_lengths", lambda batch: None)
     wrong = torch.tensor([-7, 2**31 - 1])
     batch = hal.Batch.from_tensors(
         query_start=torch.tensor([0, 1, 99]),
@@ -171,6 +191,18 @@ def test_an_engines_bad_indices_touch_no_other_memory(interpreted, decode):
     attend(q, cache, batch)
     rule(randn(2, 48), randn(2, 1), randn(2, 1), state, batch)
     assert not any(tensor.any() for tensor in (cache.k, cache.v, state.conv, state.recurrent))
+
+    latent = hal.LatentAttentionSpec(1, 16, 0, F32)
+    rows, keys = (interpreted.build(each).new_cache(2) for each in (latent, hal.IndexerSpec(1, 16, 3, F32)))
+    front = build(interpreted, hal.LatentQKVSpec(latent, 16, projected=True))
+    q = front(randn(2, 16), rows, batch, kv=randn(2, 16))
+    indices = interpreted.build(hal.IndexerSpec(1, 16, 3, F32))(q, None, keys, batch)
+    interpreted.build(latent)(q, rows, batch)
+    interpreted.build(latent.replace(top_k=3))(q, rows, batch, indices=indices + 2**30)
+    pooling = build(interpreted, hal.PoolingSpec(16, 1, F32))
+    tails = pooling.new_state(2)
+    pooling(q[:, 0], q[:, 0], tails, batch)
+    assert not rows.latent.any() and not tails.tail.any()
 
 
 def test_more_sequences_than_one_search_step(interpreted, reference):

@@ -9,6 +9,8 @@ from hal.runtime.trial.plan import large_calls, plan
 from hal_backends.cuda._gpu import Gpu
 from hal_backends.cuda._tiles import H100
 
+GEMMS = [("_gemm", rows) for rows in (16, 32, 64, 128)]
+
 
 class Listing(Gpu):
     def __init__(self):
@@ -22,8 +24,8 @@ class Listing(Gpu):
 @pytest.mark.parametrize(
     ("spec", "wanted"),
     [
-        (hal.ExpertsSpec(32, 2, 2048, 768, "bfloat16"), {"_count", ("_gemm", 16), ("_gemm", 64), ("_gemm", 128)}),
-        (hal.LinearSpec(64, 2048, "bfloat16", quant="w8a8"), {("_gemm", 16), ("_gemm", 64), ("_gemm", 128)}),
+        (hal.ExpertsSpec(32, 2, 2048, 768, "bfloat16"), {"_count", *GEMMS}),
+        (hal.LinearSpec(64, 2048, "bfloat16", quant="w8a8"), {*GEMMS}),
         (hal.AttentionSpec(8, 1, 128, "bfloat16"), {"_merge", ("_attend", 16), ("_attend", 128)}),
     ],
     ids=lambda value: getattr(value, "op", ""),

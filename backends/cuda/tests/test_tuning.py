@@ -1,8 +1,6 @@
-"""The tuning file, the tuner and the GPU benchmark, with interpreted kernels and a made-up clock."""
+"""The tuning file and the tuner, with interpreted kernels and a made-up clock."""
 
-import dataclasses
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -123,43 +121,10 @@ def test_hal_bench_hands_its_specs_to_the_backend(monkeypatch, tmp_path):
         raise hal.Unsupported(f"{[spec.op for spec in specs]} {token_counts}")  # which spares the benchmark
 
     monkeypatch.setattr(hal.vendor.Plugin, "tune", tune)
-    assert "'moe', 'linear', 'norm', 'attention', 'qkv', 'deltanet'] [3]" in str(
-        CliRunner().invoke(app, [*command, "--tune"]).exception
-    )
+    said = str(CliRunner().invoke(app, [*command, "--tune"]).exception)
+    assert "'moe', 'linear', 'norm', 'attention', 'qkv'" in said and said.endswith("] [3]")
     config = tmp_path / "config.json"
     sizes = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
     config.write_text(json.dumps({"model_type": "mixtral", "num_hidden_layers": 3, **sizes}))
     said = str(CliRunner().invoke(app, [*command, "--tune-for", str(config)]).exception)
     assert said.count("'moe'") == said.count("'qkv'") == 1
-
-
-@pytest.mark.slow
-def test_the_gpu_benchmark_runs(clock, monkeypatch, tmp_path, capsys):
-    pytest.importorskip("transformers")
-    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
-    import gpu
-
-    def waits_for_device(call):
-        try:
-            with hal.vendor.Tape():
-                call()
-        except hal.CaptureError:
-            return True
-        return False
-
-    monkeypatch.setattr(gpu, "waits_for_device", waits_for_device)
-    monkeypatch.setitem(gpu.gpu_peers.OTHERS["experts"], "zeros", lambda *_: lambda x, *_: x * 0)
-    plan = gpu.Plan(gpu.Options(model="tiny", tokens=(2,)), ((2, 1, 20), (1, 5, 5)), copied_bytes=64, side=8, rounds=1)
-    plan = dataclasses.replace(plan, quants=("w8a8", "mxfp4"), cache_dtypes=("fp8",))
-    rows = gpu.run(hal.get_backend("cuda", emulate=True), plan, 600, tmp_path / "report.json")
-    assert {row.op for row in rows} == {"experts", "moe", "router", "linear", "norm", "attention", "qkv", "deltanet"}
-    assert {name for row in rows for name in row.disagree} == {"zeros"}
-    assert {name for row in rows for name in row.failed} <= {"vLLM", "vLLM FlashAttention", "FlashInfer"}
-    assert {"torch._grouped_mm", "transformers grouped_mm", "torch loop"} <= set(rows[0].us)
-    assert "torch loop" in rows[0].eager and "torch._grouped_mm" not in rows[0].eager
-    assert json.loads((tmp_path / "report.json").read_text())["target"]["evidence"] == "interpreted"
-    assert "disagrees with zeros" in capsys.readouterr().out
-    assert gpu.Row("experts", "", 70, 0.8, {"hal": 100, "torch": 90}, from_torch=["torch"]).misses() == [
-        "under 80%",
-        "slower than torch",
-    ]

@@ -14,7 +14,7 @@ from hal.vendor import Extent, is_capturing, launch
 from ._tiles import Chip, Problem, Tile, default_tile, problem_key
 
 # Like the grid, these parameters are a tensor's size or a share of one, never a bound on the data.
-_SIZES = frozenset({"tokens", "sequences", "rows", "pairs", "row_tiles", "usual_splits", "axis_stride"})
+_SIZES = frozenset({"tokens", "sequences", "rows", "first_row", "pairs", "row_tiles", "usual_splits", "axis_stride"})
 
 
 class Launch(NamedTuple):

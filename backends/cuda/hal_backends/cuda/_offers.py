@@ -3,7 +3,7 @@
 import hal
 from hal.vendor import Limit, Offer, all_options, one_of
 
-from . import _ops
+from . import _latent_ops, _ops
 
 _IN_REGISTERS = "a row stays in registers"
 _EXPERT_COUNT = Limit(maximum=4096, note=_IN_REGISTERS)
@@ -50,4 +50,24 @@ def offers(capability: int) -> list[Offer]:
         _ops.Attention.declare("triton", all_options(hal.AttentionSpec) | paged, graph="any"),
         _ops.QKV.declare("triton", qkv, graph="any", batch_invariant=True),
         _ops.DeltaNet.declare("triton", delta_net, graph="any"),
+        *_latent_offers(),
+    ]
+
+
+def _latent_offers() -> list[Offer]:
+    whole = "a tile holds it whole"
+    row = {"latent_dim": Limit(maximum=512, note=whole), "rotary_dim": Limit(maximum=128, note=whole)}
+    row |= {"head_dim": _HEAD_SIZE, "num_heads": Limit(maximum=4096, note="offsets within a tile have 32 bits")}
+    attention = all_options(hal.LatentAttentionSpec, revision=2) | row | {"value_dim": _HEAD_SIZE}
+    qkv = all_options(hal.LatentQKVSpec, revision=2) | row | {"projected": one_of(True), "deinterleaved": one_of(False)}
+    indexer = all_options(hal.IndexerSpec, revision=2) | {"head_dim": _HEAD_SIZE}
+    indexer |= {"num_heads": Limit(maximum=128, note=whole), "group_size": Limit(maximum=128, note=whole)}
+    pooling = all_options(hal.PoolingSpec, revision=2) | {"head_dim": Limit(maximum=2048, note=_IN_REGISTERS)}
+    streams = all_options(hal.HyperConnectionSpec, revision=2) | {"num_streams": Limit(maximum=4, note=whole)}
+    return [
+        _latent_ops.LatentAttention.declare("triton", attention, graph="any"),
+        _latent_ops.LatentQKV.declare("triton", qkv, graph="any", batch_invariant=True),
+        _latent_ops.Indexer.declare("triton", indexer, graph="any"),
+        _latent_ops.Pooling.declare("triton", pooling, graph="any"),
+        _latent_ops.HyperConnection.declare("triton", streams | {"hidden_size": _SUMMED_SIZE}, graph="any"),
     ]

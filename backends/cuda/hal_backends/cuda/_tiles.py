@@ -60,7 +60,18 @@ class Attention(NamedTuple):
     cache: str | None = None  # "e4m3" or "int8"
 
 
-Problem = Gemm | Attention
+class Latent(NamedTuple):
+    """Latent attention in the absorbed form."""
+
+    dtype: torch.dtype
+    latent_dim: int
+    rotary_dim: int
+    rows: int  # (token, head) pairs that see the same keys, rounded up to a power of two, and at most 64
+    sparse: bool
+    cache: str | None
+
+
+Problem = Gemm | Attention | Latent
 
 
 # Triton's own two helpers are constexpr functions, which cost microseconds per call on the host.
@@ -86,7 +97,10 @@ def problem_key(problem: Problem) -> str:
 
 @lru_cache(maxsize=4096)
 def default_tile(problem: Problem, chip: Chip) -> Tile:
-    tile = _gemm_tile(problem, chip) if isinstance(problem, Gemm) else _attention_tile(problem, chip)
+    if isinstance(problem, Gemm):
+        tile = _gemm_tile(problem, chip)
+    else:
+        tile = _latent_tile(problem, chip) if isinstance(problem, Latent) else _attention_tile(problem, chip)
     while tile.stages > 1 and shared_memory_bound(problem, tile) > chip.shared_memory:
         tile = tile._replace(stages=tile.stages - 1)
     return tile
@@ -98,6 +112,11 @@ def shared_memory_bound(problem: Problem, tile: Tile) -> int:
     if isinstance(problem, Attention):
         buffers = (tile.stages + 1) // 2  # a key's address comes from the block table, whose load takes the other half
         return (tile.rows + 2 * tile.columns * buffers) * tile.depth * size + 2048
+    if isinstance(problem, Latent):
+        loads = 3 if problem.sparse else 2  # in a chain: the index, the block table and the row share the stages
+        buffers = 1 + (tile.stages - 1) // loads
+        rows = (tile.rows + tile.columns * buffers) * (tile.depth + power_of_two(problem.rotary_dim))
+        return (rows + tile.rows * tile.columns) * size + 2048
     if problem.quant in CODED:
         code_bytes = 1 if problem.quant == "e4m3" else 0.5
         step = tile.rows * size + tile.columns * (code_bytes + 1 / 8)  # with the scales and zero points
@@ -120,6 +139,8 @@ def _gemm_tile(problem: Gemm, chip: Chip) -> Tile:
         # Bound by memory: what counts is bytes in flight on every multiprocessor.
         narrow = problem.experts * cdiv(problem.columns, 64) < chip.multiprocessors
         return Tile(16, 32 if narrow else 64, 256 if problem.quant else 128, 4, 4)
+    if _fits_32_rows(problem):
+        return Tile(32, 64, 2 * depth, 4, 4)
     programs = problem.experts * cdiv(problem.rows, 128) * cdiv(problem.columns, 256)
     if problem.rows <= 64 or programs < chip.multiprocessors // 2:
         return Tile(64, 128, depth, 4, 4)
@@ -128,9 +149,16 @@ def _gemm_tile(problem: Gemm, chip: Chip) -> Tile:
     return Tile(128, 128, depth, 8, 3)
 
 
+def _fits_32_rows(problem: Gemm) -> bool:
+    """An expert with more rows than its tile reads its weights again, so a tile has room for twice the average."""
+    return problem.rows <= (32 if problem.experts == 1 else 16)
+
+
 def _coded_gemm_tile(problem: Gemm, chip: Chip) -> Tile:
     if problem.rows <= 8 or (problem.experts == 1 and problem.rows <= 16):
         return Tile(16, 64, 128, 4, 5)  # a step lies within one block of most formats, whose scales then go on the sums
+    if _fits_32_rows(problem):
+        return Tile(32, 64, 128, 4, 4)
     depth = FP8_RUN if problem.quant == FP8_INPUTS else 64
     programs = problem.experts * cdiv(problem.rows, 128) * cdiv(problem.columns, 128)
     if problem.rows <= 64 or programs < chip.multiprocessors // 2:
@@ -151,6 +179,18 @@ def _attention_tile(problem: Attention, chip: Chip) -> Tile:
     if _multiplies_from_shared_memory(chip):
         return Tile(128, 64 if depth <= 128 else 32, depth, 8, 5)
     return Tile(128 if depth <= 128 else 64, 64 if depth <= 64 else 32, depth, 8, 5)
+
+
+def _latent_tile(problem: Latent, chip: Chip) -> Tile:
+    depth = max(16, power_of_two(problem.latent_dim))
+    if problem.dtype == torch.float32:
+        return Tile(16, 16, depth, 8, 1)
+    # The sums of 64 rows of 512 take half of the registers, and leave room for 32 keys at a time.
+    rows = min(max(16, problem.rows), 64 if _multiplies_from_shared_memory(chip) else 32)
+    keys = 64 if rows < 64 and _multiplies_from_shared_memory(chip) and not problem.cache else 32
+    if problem.cache == "int8":  # its rows are scaled in float32
+        rows, keys = min(rows, 32), 16
+    return Tile(rows, keys, depth, 4 if rows == 16 and not problem.cache else 8, 7 if problem.sparse else 5)
 
 
 def _multiplies_from_shared_memory(chip: Chip) -> bool:

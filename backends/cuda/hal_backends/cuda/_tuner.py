@@ -28,7 +28,9 @@ def tune(backend: hal.Backend, gpu: Gpu, specs: Sequence[hal.Spec[Any]], token_c
     search = _Search(backend, gpu)
     done: set[Problem] = set()
     for spec in specs:
-        if not isinstance(spec, hal.MoESpec | hal.LinearSpec | hal.QKVSpec | hal.AttentionSpec):
+        if not isinstance(
+            spec, hal.MoESpec | hal.LinearSpec | hal.QKVSpec | hal.AttentionSpec | hal.LatentAttentionSpec
+        ):
             continue
         op = sample_op(backend, spec)
         for tokens in sorted(token_counts, reverse=True):  # of the calls that share a tile, the dearest decides
