@@ -3,7 +3,7 @@ PYTHON = $(VENV)/bin/python
 # One thread a worker: OpenMP threads that share a core spin against each other.
 PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: gpu-check test-old-triton setup test test-quick test-extended test-oldest lint
+.PHONY: gpu-check gpu-kit test-old-triton setup test test-quick test-extended test-oldest lint
 
 setup: $(VENV)/.installed
 
@@ -59,9 +59,18 @@ test-old-triton:
 	$(OLD_TRITON)/bin/python -m pip install -q torch==2.11.0 triton==3.6.0 ".[conformance,transformers]"
 	OMP_NUM_THREADS=1 $(OLD_TRITON)/bin/pytest -q -m "not extended" backends/cuda $(ARGS)
 
-# On an NVIDIA GPU, in an environment where hal is installed. Needs no network, and takes at most 10 minutes.
+# For a GPU machine that has torch and Triton but no network: all else that gpu-check needs, and no CPU kernels.
+GPU_KIT ?= .gpu-kit
+gpu-kit:
+	rm -rf $(GPU_KIT)
+	$(PYTHON) -m pip install -q --target $(GPU_KIT) --no-compile --no-deps -C wheel.cmake=false .
+	$(PYTHON) -m pip install -q --target $(GPU_KIT) --no-compile --only-binary=:all: \
+		$(if $(GPU_PYTHON),--python-version $(GPU_PYTHON)) pydantic stevedore typer rich hypothesis jinja2
+
+# On an NVIDIA GPU, where hal is installed or the kit is. It runs this folder's source, for under 10 minutes.
 gpu-check:
-	$(if $(wildcard $(PYTHON)),$(PYTHON),python3) benchmarks/gpu_check.py $(ARGS)
+	PYTHONPATH=.:conformance:backends/cuda$(if $(wildcard $(GPU_KIT)),:$(GPU_KIT)) \
+		$(if $(wildcard $(PYTHON)),$(PYTHON),python3) benchmarks/gpu_check.py $(ARGS)
 
 lint: setup
 	$(PYTHON) -m ruff check .

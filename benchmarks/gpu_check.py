@@ -1,81 +1,93 @@
-"""`make gpu-check`: conformance on the GPU with real graph capture, then benchmarks, all within ten minutes."""
+"""`make gpu-check`: real models' shapes, their timings, then conformance, as far as the time allows."""
 
 import os
-import subprocess
-import sys
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from pathlib import Path
-from time import monotonic
 from typing import Annotated, Any
 
+import gpu
+import torch
 import typer
+from gpu_cases import real_cases
+from gpu_journal import Journal, Record
 
 import hal
-import hal_conformance
+from hal.runtime.trial.verdicts import _source_digest
+from hal_conformance._options import Options
+from hal_conformance._session import Session
 
-OPS = ("router", "experts", "moe", "linear", "norm", "attention", "qkv", "deltanet")
-CASE_SECONDS = 60
-
-
-class OutOfTime(Exception):
-    pass
-
-
-def conform(op: str, deadline: float, **options: Any) -> tuple[bool, str]:
-    """Whether every case of `op` ran and passed, and what to say about it."""
-    results, planned = [], 0
-
-    def note(result: hal_conformance.Result, count: int) -> None:
-        nonlocal planned
-        planned = count
-        results.append(result)
-        if monotonic() > deadline and len(results) < count:
-            raise OutOfTime
-
-    try:
-        hal_conformance.run("cuda", ops=[op], effort="standard", timeout=CASE_SECONDS, progress=note, **options)
-    except OutOfTime:
-        unfinished = "; stopped at the time limit, and the next run starts with these kernels compiled"
-    else:
-        unfinished = ""
-    failures = [f"FAILED {result.id}\n{result.describe()}" for result in results if result.status == "failed"]
-    passed = sum(result.status == "passed" for result in results)
-    summary = f"{op}: {passed} of {planned} cases passed, {len(failures)} failed{unfinished}"
-    return bool(passed and not failures and not unfinished), "\n".join([*failures, summary])
+Tasks = Iterator[tuple[str, Callable[[], Record]]]
+# The checks that reach the tiles, splits and graphs that serve real traffic.
+_FIRST_CHECKS = ("split-keys", "many-tokens", "expert-loads", "long-context", "batch-kinds", "graph-replay")
 
 
-def conform_all(ops: Sequence[str], deadline: float, **options: Any) -> bool:
-    """Side by side, because nearly all of the time goes to compiling."""
-    with ThreadPoolExecutor(len(ops)) as pool:
-        outcomes = list(pool.map(lambda op: conform(op, deadline, **options), ops))
-    print(*(text for _, text in outcomes), sep="\n", flush=True)
-    return all(passed for passed, _ in outcomes)
+def checks() -> Tasks:
+    backend = hal.get_backend("cuda", strict=True)
+    with torch.no_grad():
+        yield from ((case.name, partial(gpu.check, backend, case)) for case in real_cases())
+
+
+def timings() -> Tasks:
+    race = cache(lambda: gpu.Race(hal.get_backend("cuda", strict=True)))
+    with torch.no_grad():
+        yield from ((case.name, partial(lambda case: race().run(case), case)) for case in real_cases())
+
+
+def conformance(**options: Any) -> Tasks:
+    def run(case: Any) -> Record:
+        result = session.run(case)
+        problem = {"problem": result.describe()} if result.status == "failed" else {}
+        return {"result": result.model_dump(mode="json"), **problem}
+
+    with Session(Options("cuda", **{"effort": "thorough", "timeout": 60} | options)) as session:
+        native = [case for case in session.cases if case.claims.native]
+        for case in sorted(native, key=lambda case: case.check not in _FIRST_CHECKS):
+            yield case.id, partial(run, case)
+
+
+# With whether they run side by side, and the share of the time left that each may take.
+STAGES = {"shapes": (checks, True, 0.4), "timings": (timings, False, 0.5), "conformance": (conformance, True, 1.0)}
 
 
 def main(
-    seconds: Annotated[float, typer.Option(min=60, help="The time limit for everything.")] = 570,
-    output: Annotated[Path | None, typer.Option(help="Write the benchmark's figures here, as JSON.")] = None,
+    seconds: Annotated[float, typer.Option(min=30, help="The time limit for everything.")] = 540,
+    output: Annotated[Path, typer.Option(help="The results' folder. A run goes on from those in it.")] = Path(
+        "gpu-results"
+    ),
+    stage: Annotated[list[str] | None, typer.Option(help=f"Only this of {', '.join(STAGES)}; may be repeated.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help="Only cases with this in their name; may be repeated.")] = None,
+    part: Annotated[tuple[int, int], typer.Option(metavar="I N", help="Only the I-th of N parts.")] = (1, 1),
 ) -> None:
     """Exits 0 if everything ran and was right, 1 if not, and 2 if there is no GPU. Speed targets are only reported."""
-    start = monotonic()
-    os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="2")
+    deadline = time.time() + seconds
+    if unknown := set(stage or ()) - STAGES.keys():
+        raise typer.BadParameter(f"--stage is {min(unknown)}; expected one of {', '.join(STAGES)}")
+    if not 1 <= part[0] <= part[1]:
+        raise typer.BadParameter(f"--part is {part[0]} {part[1]}; expected I N, with I from 1 to N")
+    os.environ.update(HF_HUB_OFFLINE="1", VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", HAL_TRIAL="0", OMP_NUM_THREADS="2")
     try:
         target = hal.get_backend("cuda").capabilities.target
     except hal.BackendUnavailable as error:
         typer.echo(error, err=True)
         raise typer.Exit(2) from error
-    print(f"Conformance on {target.chip}, {target.sdk}", flush=True)
-    passed = conform_all(OPS, start + 0.5 * seconds)
+    stamp = f"{target.chip}, {target.sdk}, kernels {_source_digest('hal_backends.cuda._plugin')}"
+    print(stamp, flush=True)
 
-    left = start + seconds - monotonic()
-    command = [sys.executable, Path(__file__).with_name("gpu.py"), "--seconds", str(0.6 * left)]
-    try:
-        failed = subprocess.run([*command, *(["--output", output] if output else [])], timeout=left).returncode
-    except subprocess.TimeoutExpired:
-        print("The benchmark did not finish in time; run benchmarks/gpu.py by itself.")
-        failed = 1
-    raise typer.Exit(int(bool(failed) or not passed))
+    chosen, passed, found = [name for name in STAGES if name in (stage or STAGES)], True, 0
+    for name in chosen:
+        tasks, side_by_side, share = STAGES[name]
+        journal = Journal(output / name, stamp, tuple(only or ()), part)
+        workers = min(max((os.cpu_count() or 1) // 2, 1), 8) if side_by_side else 1
+        end = deadline if name == chosen[-1] else time.time() + share * (deadline - time.time())
+        complete, records = journal.run(tasks, workers, end), journal.records()
+        gpu.show(records)
+        failed = sum("problem" in record for record in records)
+        unfinished = "" if complete else "; unfinished, and the same command goes on from here"
+        print(f"{name}: {len(records) - failed} done, {failed} failed{unfinished}", flush=True)
+        passed, found = passed and complete and not failed, found + len(records)
+    raise typer.Exit(int(not (passed and found)))
 
 
 if __name__ == "__main__":
