@@ -83,7 +83,7 @@ template <class Word> class Scorer {
       return table.locate(keys & Range{first, first + kTileKeys}, places);
     };
     for (int64_t first = keys.first, count = locate(first); count > 0; first += kTileKeys) {
-      pack_columns(count, words_, rows_, keys_, [&](int64_t i, Word* to) { call_.keys.write_words(places[i], to); });
+      pack_columns(count, words_, rows_, keys_, [&](int64_t i, Word* to) { return call_.keys[places[i]].as_words(to); });
       const int64_t columns = round_up(count, kLanes);
       count = locate(first + kTileKeys);
       call_.keys.list(places, count, upcoming_);

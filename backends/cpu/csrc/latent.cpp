@@ -39,16 +39,31 @@ int check(const Call& call) {
   return kOk;
 }
 
-}  // namespace
+// Whether each query's indices are all that it sees, in order, as our indexer gives them for a short prompt.
+bool chooses_all(const Call& call, const Sequence& sequence) {
+  for (int64_t token = sequence.queries - 1; token >= 0; token--) {
+    const int32_t* const indices = call.indices + (sequence.first_row + token) * call.indices_stride;
+    const int64_t seen = call.seen(sequence, {token, token + 1}).last;
+    if (seen > call.plan.top_k) return false;
+    for (int64_t k = 0; k < call.plan.top_k; k++)
+      if (indices[k] != (k < seen ? k : -1)) return false;
+  }
+  return true;
+}
 
-bool Call::expands(const Sequence& sequence) const {
-  if (is_bare() || plan.top_k || sequence.queries < kFewestExpandedQueries) return false;
+// Whether the expanded form can run a sequence, and with fewer multiplications.
+bool should_expand(const Call& call, const Sequence& sequence) {
+  const Plan& plan = call.plan;
+  if (sequence.is_padding() || call.is_bare() || sequence.queries < kFewestExpandedQueries) return false;
+  if (plan.top_k && !chooses_all(call, sequence)) return false;
   const int64_t queries = std::min(sequence.queries, kMostExpandedQueries), middle = sequence.queries / 2;
-  const double pairs = double(queries) * seen(sequence, {middle, middle + 1}).size();
-  const double keys = seen(sequence, {middle - queries / 2, middle + queries / 2}).size();
+  const double pairs = double(queries) * call.seen(sequence, {middle, middle + 1}).size();
+  const double keys = call.seen(sequence, {middle - queries / 2, middle + queries / 2}).size();
   const double up = (plan.head_dim + plan.value_dim) * plan.latent_dim;
   return pairs * (plan.head_dim + plan.value_dim) + keys * up < pairs * 2 * plan.latent_dim + queries * up;
 }
+
+}  // namespace
 
 // `indices` and `lse` are null if the op has none.
 HAL_EXPORT int hal_latent_attention(const Plan* plan, int64_t tokens, const void* q, int64_t q_row, int64_t q_column,
@@ -57,9 +72,12 @@ HAL_EXPORT int hal_latent_attention(const Plan* plan, int64_t tokens, const void
                                     int64_t indices_stride, void* out, float* lse, HAL_CACHE_PARAMETERS,
                                     int64_t threads) {
   const Batch batch{query_start, kv_lens, sequences, tokens};
-  const Call call{*plan, batch, HAL_CACHE, block_table, table_width, {q, q_row, q_column}, indices, indices_stride,
-                  out,   lse};
+  const Heads queries{q, q_row, q_column};
+  const Scratch<bool> expands(sequences);
+  if (!expands) return kOutOfMemory;
+  const Call call{*plan, batch, HAL_CACHE, block_table, table_width, queries, indices, indices_stride, out, lse, expands};
   if (const int status = check(call)) return status;
+  for (int64_t i = 0; i < sequences; i++) expands[i] = should_expand(call, batch[i]);
   const int64_t row_bytes = plan->heads * plan->value_dim * element_size(plan->cache.dtype);
   batch.clear_other_rows(out, row_bytes, [&](int64_t i) { return !batch[i].is_padding(); });
   if (lse) std::fill_n(lse, tokens * plan->heads, -kInf);

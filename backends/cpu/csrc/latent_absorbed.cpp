@@ -12,8 +12,8 @@ constexpr int64_t kMostJobHeads = 128;
 // A task with fewer keys spends too long on packing its queries and merging its sums, so heads are shared out instead.
 constexpr int64_t kFewestTaskKeys = 256;
 constexpr int64_t kChunkBytes = 16 << 20;
-// The keys' up-projection is packed this many rows at a time, which stay in L1.
-constexpr int64_t kUpRows = 16;
+// The keys' up-projection is packed this many rows at a time. Few stay in L1, and more save reloading many tokens' sums.
+constexpr int64_t up_rows(int64_t tokens) { return tokens <= 4 ? 16 : 64; }
 
 struct Token {
   int64_t sequence, row, visible;
@@ -101,7 +101,7 @@ template <class Word> class Chunk {
     AbsorbScratch(const Chunk& chunk, Arena& arena)
         : stride(spread(words_for<Word>(chunk.plan_.head_dim))), sum_stride(spread(chunk.plan_.latent_dim)),
           queries(arena.take<Word>(chunk.count_ * stride)), sums(arena.take<float>(chunk.count_ * sum_stride)),
-          up(arena.take_strips<Word>(kUpRows / kDepth, chunk.plan_.latent_dim)) {}
+          up(arena.take_strips<Word>(up_rows(chunk.count_) / kDepth, chunk.plan_.latent_dim)) {}
   };
 
   struct AttendScratch {
@@ -171,11 +171,11 @@ template <class Word> class Chunk {
     count_work(count_ * size * columns.size());
     for (int64_t t = 0; t < count_; t++)
       call_.query(tokens_[t].row, head, 0, size).write_words(scratch.queries + t * scratch.stride);
-    for (int64_t first = 0; first < size; first += kUpRows) {
-      const int64_t rows = std::min(kUpRows, size - first);
+    for (int64_t first = 0; first < size; first += up_rows(count_)) {
+      const int64_t rows = std::min(up_rows(count_), size - first);
       with_float_type(up.dtype, [&](auto type) {
         const auto* const from = reinterpret_cast<const decltype(type)*>(up.row(0, call_.first_up_row(head) + first));
-        pack_steps(from + columns.first, up.row_stride, rows, columns.size(), scratch.up);
+        pack_steps<8>(from + columns.first, up.row_stride, rows, columns.size(), scratch.up);
       });
       multiply({count_, round_up(columns.size(), kLanes), ceil_div(rows, kDepth)}, scratch.queries + first / kDepth,
                scratch.stride, scratch.up.from(0), {scratch.sums, scratch.sum_stride}, first ? 1 : 0);
@@ -212,8 +212,8 @@ template <class Word> class Chunk {
       bool is_first = true;
       for (int64_t keys = locate(piece, places), next; keys; keys = next, is_first = false) {
         for (int64_t i = 0; i < keys; i++) {
-          call_.latent.write_words(places[i], tile.keys + i * tile.key_stride);
-          call_.rotary.write_words(places[i], tile.keys + i * tile.key_stride + latent_words_);
+          call_.latent[places[i]].write_words(tile.keys + i * tile.key_stride);
+          call_.rotary[places[i]].write_words(tile.keys + i * tile.key_stride + latent_words_);
         }
         pack_steps(reinterpret_cast<const ElementOf<Word>*>(tile.keys), tile.key_stride * kDepth, keys, sums.width,
                    tile.values);
@@ -236,6 +236,7 @@ template <class Word> class Chunk {
       if (call_.is_bare()) call_.query(row, head, 0, plan_.latent_dim).write_words(to);
       else std::copy_n(absorbed_ + (piece.token * plan_.heads + head) * latent_words_, latent_words_, to);
       call_.query(row, head, plan_.head_dim, plan_.rotary_dim).write_words(to + latent_words_);
+      return to;
     });
   }
 
@@ -322,7 +323,7 @@ Status run_absorbed(const Call& call, int64_t threads) {
   };
   for (int64_t i = 0; i < call.batch.sequences; i++) {
     const Sequence sequence = call.batch[i];
-    if (sequence.is_padding() || call.expands(sequence)) continue;
+    if (sequence.is_padding() || call.expands[i]) continue;
     for (int64_t token = 0; token < sequence.queries; token++) {
       tokens[count] = find_token(call, i, token);
       keys += tokens[count].keys.size();

@@ -27,7 +27,8 @@ struct Call {
   const int32_t* indices;
   int64_t indices_stride;
   void* out;
-  float* lse;  // or null
+  float* lse;           // or null
+  const bool* expands;  // whether each sequence takes the expanded form
   RowPart latent{plan.cache, cache.k, plan.latent_dim}, rotary{plan.cache, cache.v, plan.rotary_dim};
   float scale = float(plan.scale * kLog2E);
 
@@ -71,9 +72,6 @@ struct Call {
     if (log_sum) *log_sum = highest + __builtin_logf(total);
     return own / total;
   }
-
-  // Whether a sequence takes the expanded form, which it does if that needs fewer multiplications.
-  bool expands(const Sequence& sequence) const;
 };
 
 // Each runs the sequences that take its form.

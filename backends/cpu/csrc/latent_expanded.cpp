@@ -16,13 +16,13 @@ struct Job {
 template <class Body> void for_each_job(const Call& call, int64_t threads, Body body) {
   int64_t all_queries = 0;
   for (int64_t i = 0; i < call.batch.sequences; i++)
-    if (const Sequence s = call.batch[i]; !s.is_padding() && call.expands(s)) all_queries += s.queries;
+    if (call.expands[i]) all_queries += call.batch[i].queries;
   if (!all_queries) return;
   // Each cut expands the keys once more, so queries are cut only to give every thread a job.
   const int64_t most = std::clamp(all_queries * call.plan.heads / threads, 4 * kBlockQueries, kMostExpandedQueries);
   for (int64_t i = 0; i < call.batch.sequences; i++) {
     const Sequence s = call.batch[i];
-    if (s.is_padding() || !call.expands(s)) continue;
+    if (!call.expands[i]) continue;
     const int64_t step = round_up(ceil_div(s.queries, ceil_div(s.queries, most)), kBlockQueries);
     for (int64_t first = (s.queries - 1) / step * step; first >= 0; first -= step)
       for (int64_t head = 0; head < call.plan.heads; head++)
@@ -79,13 +79,14 @@ template <class Word> class Worker {
   void take_head(int64_t head, int64_t first_row, int64_t count) const {
     const Stack& up = plan_.up.codes;
     pack_columns(plan_.head_dim + plan_.value_dim, latent_words_, rows_, up_, [&](int64_t i, Word* to) {
-      Elements{up.row(0, call_.first_up_row(head) + i), up.dtype, plan_.latent_dim}.write_words(to);
+      return Elements{up.row(0, call_.first_up_row(head) + i), up.dtype, plan_.latent_dim}.as_words(to);
     });
     const int64_t bytes = (plan_.head_dim + plan_.rotary_dim) * element_size(plan_.cache.dtype);
     pack_columns(count, key_words_, rows_, queries_, [&](int64_t i, Word* to) {
       if (i + 4 < count) prefetch(call_.query(first_row + i + 4, head, 0, 0).data, bytes);
       call_.query(first_row + i, head, 0, plan_.head_dim).write_words(to);
       call_.query(first_row + i, head, plan_.head_dim, plan_.rotary_dim).write_words(to + head_words_);
+      return to;
     });
   }
 
@@ -93,8 +94,8 @@ template <class Word> class Worker {
     const int64_t count = keys.size(), stride = spread(up_columns_), size = plan_.value_dim;
     for (int64_t i = 0; i < count; i++) {
       const RowPlace place = table[keys.first + i];
-      call_.latent.write_words(place, latents_ + i * spread(latent_words_));
-      call_.rotary.write_words(place, tile_.keys + i * tile_.key_stride + head_words_);
+      call_.latent[place].write_words(latents_ + i * spread(latent_words_));
+      call_.rotary[place].write_words(tile_.keys + i * tile_.key_stride + head_words_);
     }
     multiply({count, up_columns_, latent_words_}, latents_, spread(latent_words_), up_.from(0), {expanded_, stride}, 0,
              ahead);

@@ -68,10 +68,9 @@ struct RowPart {
     const int64_t index = place.block * pool.block_stride + place.offset * pool.token_stride;
     return static_cast<char*>(pool.data) + index * element_size(form.stored);
   }
-  template <class Word> void write_words(RowPlace place, Word* to) const {
-    if (!size) return;
-    const float scale = form.stored == form.dtype ? 1 : *pool.scales.at(place.block, place.offset, 0);
-    Elements{at(place), form.stored, size, pool.dim_stride, scale}.write_words(to);
+  Elements operator[](RowPlace place) const {
+    const float scale = form.stored == form.dtype || !size ? 1 : *pool.scales.at(place.block, place.offset, 0);
+    return {at(place), form.stored, size, pool.dim_stride, scale};
   }
 
   // Lists the memory of some rows, those that lie end to end as one span.

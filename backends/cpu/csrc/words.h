@@ -38,21 +38,33 @@ template <class Word, class Element> HAL_INLINE Vec word_lanes(Element element) 
   else return interleave_halves(narrow_to_bf16(element(0), element(1)), std::make_index_sequence<2 * kLanes>{});
 }
 
-// Writes `words_for(size)` words: the elements times `scale`, and then zeros.
+// Writes `words_for(size)` words: the elements, or 8-bit codes times `scale`, and then zeros.
 template <class Word, class T> HAL_INLINE void to_words(const T* from, int64_t size, Word* to, float scale = 1) {
   constexpr int64_t kDepth = kWordDepth<Word>;
   auto scaled = [&](int64_t i) { return sizeof(T) == 1 ? load(from + i, size - i) * scale : load(from + i, size - i); };
-  int64_t i = 0;
-  if constexpr (std::is_same_v<T, ElementOf<Word>>)
-    for (; i + kDepth * kLanes <= size; i += kDepth * kLanes, to += kLanes) {
-      Vec words = read<Vec>(from + i);
-      pin(words);  // or GCC calls memcpy, which is slow to start
-      write(to, words);
-    }
-  for (; i < size; i += kDepth * kLanes, to += kLanes) {
+  for (int64_t i = 0; i < size; i += kDepth * kLanes, to += kLanes) {
     if constexpr (kDepth == 1) write(to, scaled(i));
     else write(to, narrow_to_bf16(scaled(i), scaled(i + kLanes)));
   }
+}
+
+// `to_words` for any dtype and stride.
+template <class Word>
+__attribute__((noinline)) void convert_to_words(const void* data, int64_t dtype, int64_t size, int64_t stride,
+                                                float scale, Word* to) {
+  auto convert_from = [&](auto type, float factor) {
+    constexpr int64_t kRun = 64;
+    decltype(type) gathered[kRun];
+    const auto* const from = static_cast<const decltype(type)*>(data);
+    for (int64_t first = 0, count; first < size; first += count) {
+      count = stride == 1 ? size : std::min(kRun, size - first);
+      for (int64_t i = 0; stride != 1 && i < count; i++) gathered[i] = from[(first + i) * stride];
+      to_words(stride == 1 ? from : gathered, count, to + first / kWordDepth<Word>, factor);
+    }
+  };
+  if (dtype == kInt8) convert_from(int8_t{}, scale);
+  else if (dtype == kE4M3) convert_from(e4m3{}, scale * kE4M3Factor);
+  else with_float_type(dtype, [&](auto type) { convert_from(type, 1); });
 }
 
 // A row of elements, or of 8-bit codes with their scale.
@@ -61,48 +73,53 @@ struct Elements {
   int64_t dtype, size, stride = 1;
   float scale = 1;
 
-  template <class Word> void write_words(Word* to) const {
-    if (dtype == kBFloat16) write_as<bf16>(to, 1);
-    else if (dtype == kInt8) write_as<int8_t>(to, scale);
-    else if (dtype == kE4M3) write_as<e4m3>(to, scale * kE4M3Factor);
-    else if (dtype == kFloat16) write_as<f16>(to, 1);
-    else write_as<float>(to, 1);
+  template <class Word> HAL_INLINE void write_words(Word* to) const {
+    if (!are_words<Word>()) return convert_to_words(data, dtype, size, stride, scale, to);
+    for (int64_t i = 0; i < size / kWordDepth<Word>; i += kLanes) {
+      Vec words = read<Vec>(static_cast<const Word*>(data) + i);
+      pin(words);  // or GCC calls memcpy, which is slow to start
+      write(to + i, words);
+    }
+  }
+
+  // The row itself if it needs no converting, or else `scratch`, once its words are written there.
+  template <class Word> HAL_INLINE const void* as_words(Word* scratch) const {
+    if (are_words<Word>()) return data;
+    write_words(scratch);
+    return scratch;
   }
 
  private:
-  template <class T, class Word> HAL_INLINE void write_as(Word* to, float factor) const {
-    const T* const from = static_cast<const T*>(data);
-    constexpr int64_t kRun = 64;
-    T gathered[kRun];
-    for (int64_t first = 0, count; first < size; first += count) {
-      count = stride == 1 ? size : std::min(kRun, size - first);
-      for (int64_t i = 0; stride != 1 && i < count; i++) gathered[i] = from[(first + i) * stride];
-      to_words(stride == 1 ? from : gathered, count, to + first / kWordDepth<Word>, factor);
-    }
+  template <class Word> HAL_INLINE bool are_words() const {
+    return dtype == (kWordDepth<Word> == 2 ? kBFloat16 : kFloat32) && stride == 1 &&
+           size % (kWordDepth<Word> * kLanes) == 0;
   }
 };
 
-// Makes `count` rows of `words` words the columns of `to`, with columns of zeros up to a whole vector.
-// `write_row(index, words)` gives a row; `scratch` has room for kLanes of them.
-template <class Word, class WriteRow>
-void pack_columns(int64_t count, int64_t words, Word* scratch, const Strips<Word>& to, WriteRow write_row) {
+// Makes `count` rows of `words` words the columns of packed strips, with zeros up to a whole vector.
+// `find_row(index, room)` gives a row's address, and may write it in that room; `scratch` has room for kLanes rows.
+template <class Word, class FindRow>
+void pack_columns(int64_t count, int64_t words, Word* scratch, const Strips<Word>& to, FindRow find_row) {
   for (int64_t first = 0; first < count; first += kLanes) {
+    const Word* rows[kLanes];
     for (int64_t i = 0; i < kLanes; i++) {
-      if (first + i < count) write_row(first + i, scratch + i * words);
-      else std::fill_n(scratch + i * words, words, Word{});
+      Word* const room = scratch + i * words;
+      if (first + i >= count) std::fill_n(room, words, Word{});
+      rows[i] = first + i < count ? static_cast<const Word*>(find_row(first + i, room)) : room;
     }
     for (int64_t word = 0; word < words; word += kLanes) {
       Vec square[kLanes];
-      HAL_UNROLL for (int i = 0; i < kLanes; i++) square[i] = read<Vec>(scratch + i * words + word);
+      HAL_UNROLL for (int i = 0; i < kLanes; i++) square[i] = read<Vec>(rows[i] + word);
       transpose(square);
       Word* const out = to.at(word, first);
-      HAL_UNROLL for (int i = 0; i < kLanes; i++) write(out + i * to.row_stride, square[i]);
+      HAL_UNROLL for (int i = 0; i < kLanes; i++) write(out + i * kStrip, square[i]);
     }
   }
 }
 
-// Makes `count` rows of `size` elements the steps of `to`, with zeros up to a whole word and a whole vector.
-template <class Word, class T>
+// Makes `count` rows of `size` elements the steps of `to`, with zeros up to a whole word and a whole vector. For rows
+// that come from memory, it fetches those `RowsAhead` further on.
+template <int RowsAhead = 0, class Word, class T>
 void pack_steps(const T* from, int64_t stride, int64_t count, int64_t size, const Strips<Word> to) {
   constexpr int64_t kDepth = kWordDepth<Word>;
   for (int64_t row = 0; row < count; row += kDepth, from += kDepth * stride) {
@@ -112,9 +129,11 @@ void pack_steps(const T* from, int64_t stride, int64_t count, int64_t size, cons
     };
     int64_t d = 0;
     for (Word* out = to.at(row / kDepth, 0); row + kDepth <= count && d + kStrip <= size;
-         d += kStrip, out += to.strip_stride)
+         d += kStrip, out += to.strip_stride) {
+      for (int i = 0; RowsAhead && i < kDepth; i++) prefetch(from + (RowsAhead + i) * stride + d, kStrip * sizeof(T));
       HAL_UNROLL for (int v = 0; v < kStrip; v += kLanes)
         write(out + v, words([&](int i) { return load(from + i * stride + d + v); }));
+    }
     for (; d < size; d += kLanes)
       write(to.at(row / kDepth, d),
             words([&](int i) { return row + i < count ? load(from + i * stride + d, size - d) : Vec{}; }));

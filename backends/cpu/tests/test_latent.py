@@ -91,6 +91,17 @@ def test_indices_that_name_no_visible_row_are_skipped(cpu, reference):
     assert not out[1:].any() and lse[1:].isneginf().all()
 
 
+def test_a_prompt_whose_indices_name_every_key_runs_as_a_dense_one(cpu, reference):
+    sparse, dense = build(cpu, top_k=70), build(cpu)
+    cache, batch = paged(sparse, [60], [60])
+    q, indices = queries_of(sparse, batch), torch.arange(70, dtype=torch.int32).repeat(60, 1)
+    indices[indices > torch.arange(60)[:, None]] = -1
+    assert torch.equal(sparse(q, cache, batch, indices=indices), dense(q, cache, batch))
+    indices[30, 30] = -1
+    exact = reference.build(sparse.spec, **sparse.weights())
+    assert_close(sparse(q, cache, batch, indices=indices), exact(q, cache, batch, indices=indices), q.dtype)
+
+
 @pytest.mark.parametrize("queries", [5, 80], ids=["absorbed", "expanded"])
 def test_a_nan_reaches_only_the_queries_that_see_it(cpu, queries):
     op, rows = build(cpu, dtype="bfloat16", window=30), randn(140, 46, dtype=torch.bfloat16)
