@@ -9,7 +9,8 @@
 
 namespace hal::latent {
 
-constexpr int64_t kTileKeys = 128;
+// Each tile reloads the sums of values, so tiles are long. On Zen 4, 64 keys were a tenth slower.
+constexpr int64_t kTileKeys = 192;
 // Queries go through a tile this many at a time.
 constexpr int64_t kBlockQueries = 64;
 

@@ -48,7 +48,7 @@ def assert_close(got, want, dtype):
 
 def with_batch(batch, **changes):
     """As an engine's own tensors, which nothing checks on the host."""
-    names = ("query_start", "kv_lens", "block_table", "slots", "positions", "block_size", "max_query_len", "max_kv_len")
+    names = ("query_start", "kv_lens", "block_table", "slots", "positions", "block_size")
     return hal.Batch.from_tensors(**{name: getattr(batch, name) for name in names} | changes)
 
 
@@ -65,7 +65,7 @@ def with_batch(batch, **changes):
 def test_a_mixed_batch_takes_both_forms(cpu, reference, set_threads, options):
     set_threads(3)
     op = build(cpu, returns_lse=True, **options)
-    cache, batch = paged(op, [1, 70, 3, 0, 66], [300, 70, 131, 5, 200])
+    cache, batch = paged(op, [1, 70, 3, 0, 66], [400, 70, 195, 5, 230])
     q = queries_of(op, batch)
     assert_close(op(q, cache, batch), reference.build(op.spec, **op.weights())(q, cache, batch), q.dtype)
 
@@ -80,10 +80,10 @@ def test_threads_split_the_heads_and_keys_of_one_token(cpu, reference, set_threa
 
 
 def test_indices_that_name_no_visible_row_are_skipped(cpu, reference):
-    op = build(cpu, top_k=150, returns_lse=True)
-    cache, batch = paged(op, [2, 1], [300, 9])
-    indices = torch.full((3, 150), -1, dtype=torch.int32)
-    indices[0], indices[2, 5] = torch.arange(299, 0, -2), 2**31 - 1
+    op = build(cpu, top_k=200, returns_lse=True)
+    cache, batch = paged(op, [2, 1], [400, 9])
+    indices = torch.full((3, 200), -1, dtype=torch.int32)
+    indices[0], indices[2, 5] = torch.arange(399, 0, -2), 2**31 - 1
     indices[0, 7] = -5
     q = queries_of(op, batch)
     out, lse = op(q, cache, batch, indices=indices)
