@@ -57,8 +57,14 @@ def indexer_layer(builder: LayerBuilder, plan: LayerPlan, query_size: int, rope:
     if style.pooling != "overlapping":
         specs["index_key_norm"] = norm
     if style.pooling:
-        pooling = PoolingSpec(size, indexer.pool_ratio, builder.dtype, gated=style.pooling != "mean", **builder.common)
-        pooling = pooling.replace(**builder.state_options)
+        pooling = PoolingSpec(
+            head_dim=size,
+            pool_ratio=indexer.pool_ratio,
+            dtype=builder.dtype,
+            gated=style.pooling != "mean",
+            **builder.state_options,
+            **builder.common,
+        )
         if pooling.gated:
             specs["index_gate"] = builder.linear(hidden, width, None)
         if style.pooling == "overlapping":

@@ -1,12 +1,12 @@
 """Judging an indexer's choice soundly: it is right if some scores within rounding of the true ones make it the best."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import hal
-from hal.ops.indexer.sample import IndexerSample, sum_heads
 from hal_conformance._oracle.values import Findings
 from hal_conformance._tolerances import tolerance, unit_of
 
@@ -18,7 +18,7 @@ def relative_margin(spec: hal.IndexerSpec) -> float:
 
 def judge_sequence(
     found: Findings,
-    sample: IndexerSample,
+    sample: Any,
     first_row: int,
     indices: Tensor,
     q: Tensor,
@@ -65,7 +65,7 @@ def judge_sequence(
     if spec.local_groups and refuse(is_local & (times == 0), f"expected the last {spec.local_groups} among them"):
         return
 
-    scores, margins = _scores(spec, q, weights, keys)
+    scores, margins = _scores(sample, q, weights, keys)
     low, high = sample.by_candidate(scores - margins, seen), sample.by_candidate(scores + margins, seen)
     middle = (low + high) / 2
     # With NaN or infinity among a query's scores, any valid choice will do.
@@ -87,9 +87,9 @@ def judge_sequence(
         )
 
 
-def _scores(spec: hal.IndexerSpec, q: Tensor, weights: Tensor | None, keys: Tensor) -> tuple[Tensor, Tensor]:
+def _scores(sample: Any, q: Tensor, weights: Tensor | None, keys: Tensor) -> tuple[Tensor, Tensor]:
     """Each key's score, and how far rounding can move it: in proportion to its terms, since they may cancel."""
-    q, keys = q.double(), keys.double()
+    spec, q, keys = sample.spec, q.double(), keys.double()
     dots = q @ keys.T
     terms = dots if spec.per_head else dots.relu_()
     summing = tolerance("float32") * (q.square() @ keys.square().T).sqrt_()
@@ -97,7 +97,8 @@ def _scores(spec: hal.IndexerSpec, q: Tensor, weights: Tensor | None, keys: Tens
     floor = tolerance("underflow" if spec.dtype is torch.float16 else "flush")
     if spec.per_head:
         return terms, margins + floor
-    return sum_heads(terms, weights), sum_heads(margins, None if weights is None else weights.abs()) + floor
+    sizes = None if weights is None else weights.abs()
+    return sample.sum_heads(terms, weights), sample.sum_heads(margins, sizes) + floor
 
 
 def _tokens(spec: hal.IndexerSpec, is_chosen: Tensor, seen: Tensor) -> Tensor:

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 import hal
-from hal.core.random import Random
-from hal.ops.indexer.sample import IndexerSample
+from hal.ops.registry import sample_of
 from hal_conformance._checks.registry import Calls, Check, Variants, check, each, if_thorough, unless_light, varied
 from hal_conformance._draw import Draw
 from hal_conformance._jobs import Call, Outcome, Tensors
@@ -87,7 +86,8 @@ class IndexerSuite(Suite):
 
     def compare_results(self, found: Findings, call: Call, outcome: Outcome, expected: Expected, rows: slice) -> None:
         assert call.sequences
-        sample, indices, real = IndexerSample(call.build.spec, Random()), outcome.results["indices"], 0
+        sample: Any = sample_of(call.build.spec)
+        indices, real = outcome.results["indices"], 0
         indices, weights = indices if sample.spec.per_head else indices[:, None], call.inputs.get("weights")
         if call.sequences.unstored_rows:  # their keys are missing
             return

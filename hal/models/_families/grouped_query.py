@@ -75,8 +75,8 @@ def _hunyuan_fields(text: Mapping[str, Any]) -> dict[str, Any]:
     }
     rope = text.get("rope_scaling") or text.get("rope_parameters")
     if isinstance(rope, Mapping) and "dynamic" in (rope.get("rope_type"), rope.get("type")):
-        theta, alpha = rope.get("rope_theta") or text.get("rope_theta") or 1e4, rope.get("alpha")
-        size = text.get("head_dim")
+        theta, alpha = rope.get("rope_theta") or text.get("rope_theta") or 1e4, rope.get("alpha", 0)
+        size = text.get("head_dim", 0)
         if all(isinstance(number, int | float) and 0 < number < 2**31 for number in (theta, alpha, size)) and size > 2:
             fields |= {"rope_scaling": None, "rope_parameters": {"rope_theta": theta * alpha ** (size / (size - 2))}}
     return fields

@@ -138,8 +138,8 @@ FAMILIES = {
             "n_shared_experts": [1],
             "sparse_init_block": [0],
             "sparse_score_type": ["max"],
-        }
-        | {name: [True] for name in ("use_routing_bias", "use_qk_norm", "use_gemma_norm", "use_sparse_attention")},
+            **{name: [True] for name in ("use_routing_bias", "use_qk_norm", "use_gemma_norm", "use_sparse_attention")},
+        },
         spellings=NO_DENSE_SIZE
         | {
             "intermediate_size": ("dense_intermediate_size",),

@@ -84,7 +84,12 @@ class IndexerSample(BatchSample[IndexerSpec]):
     def scores(self, q: Tensor, weights: Tensor | None, keys: Tensor, seen: Tensor) -> Tensor:
         """Of one sequence's candidates, as float64 [queries, 1 or heads, candidates]; -inf for those not seen."""
         dots = q.double() @ keys.double().T
-        return self.by_candidate(dots if self.spec.per_head else sum_heads(dots.relu_(), weights), seen)
+        return self.by_candidate(dots if self.spec.per_head else self.sum_heads(dots.relu_(), weights), seen)
+
+    @staticmethod
+    def sum_heads(terms: Tensor, weights: Tensor | None) -> Tensor:
+        """[queries, heads, keys] to [queries, 1, keys]."""
+        return terms.sum(1, keepdim=True) if weights is None else weights.double()[:, None] @ terms
 
     def by_candidate(self, scores: Tensor, seen: Tensor) -> Tensor:
         """From the keys' scores to the candidates'. They end with at least one that no query sees."""
@@ -123,7 +128,8 @@ class IndexerSample(BatchSample[IndexerSpec]):
     @staticmethod
     def layer(shape: Shape, dtype: torch.dtype, quant: Any) -> IndexerSpec:
         """DeepSeek-V3.2's, for any model."""
-        return IndexerSpec(4, 32, 8, dtype) if shape.name == "tiny" else IndexerSpec(64, 128, 2048, dtype)
+        heads, size, top_k = (4, 32, 8) if shape.name == "tiny" else (64, 128, 2048)
+        return IndexerSpec(num_heads=heads, head_dim=size, top_k=top_k, dtype=dtype)
 
     def steps(self, shape: Shape, token_counts: Sequence[int]) -> dict[str, Step]:
         return _TINY_STEPS if shape.name == "tiny" else _STEPS
@@ -151,8 +157,3 @@ class IndexerSample(BatchSample[IndexerSpec]):
         tokens = torch.arange(start // ratio, stop // ratio) * ratio + ratio - 1
         table = torch.tensor(sequences.tables[sequence], dtype=torch.int64)
         return table[tokens // self.block_size], tokens % self.block_size // ratio
-
-
-def sum_heads(terms: Tensor, weights: Tensor | None) -> Tensor:
-    """[queries, heads, keys] to [queries, 1, keys]."""
-    return terms.sum(1, keepdim=True) if weights is None else weights.double()[:, None] @ terms
