@@ -58,11 +58,6 @@ class Worker {
     float* const scratch = memory_ + at_.states + place * plan_.key_dim * width;
     return {stored(job_.slot, head), plan_.key_dim, share_.columns, width, scratch, may_be_in_place};
   }
-  Ahead next_state(int64_t head, AheadList& list) const {
-    const int64_t bytes = plan_.key_dim * plan_.value_dim * element_size(plan_.state_dtype);
-    if (head + 1 < last_head_) list.add(stored(job_.slot, head + 1).data, bytes);
-    return list.take();
-  }
 
   void decode() const {
     const int64_t width = round_up(share_.columns, kLanes);
@@ -72,7 +67,8 @@ class Worker {
       const OpenState state = open(head, width, 0, true);
       state.read(is_new_);
       const ValueChunk values = value_chunk(head, {0, 1}, width);
-      run_step(keys, values, state.matrix, next_state(head, list));
+      if (!values.corrects) run_uncorrected_step(keys, values, state.matrix);
+      else run_step(keys, values, state.matrix, states_.after(job_.slot, head, share_.columns, list));
       write_outputs(head, {0, 1}, values);
       state.write();
       if (job_.saved) state.write_to(stored(job_.save_slot, head));
@@ -88,7 +84,7 @@ class Worker {
     for (int64_t head = share_.first_head; head < last_head_; head++) {
       const OpenState state = open(head, width, 0, true);
       state.read(is_new_);
-      run_head(head, {0, tokens_}, job_.settled, keys, state, next_state(head, list));
+      run_head(head, {0, tokens_}, job_.settled, keys, state, states_.after(job_.slot, head, share_.columns, list));
       state.write();
     }
   }
@@ -121,10 +117,10 @@ class Worker {
   void run_head(int64_t head, Tokens tokens, int64_t applied, const KeyChunk& keys, const OpenState& state,
                 Ahead next) const {
     const ValueChunk values = value_chunk(head, tokens, round_up(share_.columns, kStrip));
-    solve_chunk(keys, values, state.matrix, next);
+    solve_chunk(keys, values, state.matrix, next.part(0, applied ? 3 : 4, 4));
     write_outputs(head, tokens, values);
     keep_drafts(head, tokens, keys, values);
-    if (applied) apply_chunk(keys, values, applied, state.matrix);
+    if (applied) apply_chunk(keys, values, applied, state.matrix, next.share(3, 4));
   }
 
   KeyChunk key_chunk(Tokens tokens) const {
@@ -269,7 +265,7 @@ HAL_EXPORT int hal_recurrent(const Recurrent* plan, int64_t tokens, void* inputs
   for (int64_t i = 0; i < key_heads; i++) new (shares_done + i) std::atomic<int64_t>(0);
   batch.clear_other_rows(out, out_width * element_size(plan->dtype), [&](int64_t i) { return active.holds(i); });
 
-  parallel_for(threads, key_heads * shares, [&](int64_t task, int64_t thread) {
+  for_each_share(threads, key_heads * shares, longest <= kChunk, [&](int64_t task, int64_t thread) {
     const int64_t head = task / shares;
     const Share share = cut.share(*plan, head % plan->key_heads, task % shares);
     const Job job = job_of(active[head / plan->key_heads]);

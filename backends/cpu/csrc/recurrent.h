@@ -45,6 +45,13 @@ struct States {
                                                                        column);
   }
 
+  // The matrix after `head`'s, if the share takes whole rows: its thread usually comes to that one next.
+  Ahead after(int64_t slot, int64_t head, int64_t columns, AheadList& list) const {
+    const int64_t bytes = plan.key_dim * plan.value_dim * element_size(plan.state_dtype);
+    if (columns == plan.value_dim && head + 1 < plan.value_heads) list.add(matrix(slot, head + 1, 0).data, bytes);
+    return list.take();
+  }
+
   // A draft's row of `draft_updates` holds its keys, its updates and its log decays.
   float* draft_key(int64_t slot, int64_t draft, int64_t key_head) const {
     const int64_t width = plan.key_heads * plan.key_dim + plan.value_heads * (plan.value_dim + plan.decays);
@@ -127,6 +134,15 @@ inline Cut choose_cut(const Recurrent& plan, int64_t key_heads, int64_t fewest, 
     if (time(cut) < time(best)) best = cut;
   }
   return best;
+}
+
+// Like `parallel_for`. Where there are enough tasks, a thread takes a run of them, so it can fetch states ahead.
+// A few short tasks are dealt out at once: a commit then finds each state in the cache of the core that verified it.
+template <class Body> inline void for_each_share(int64_t threads, int64_t tasks, bool are_short, Body body) {
+  const int64_t run = std::clamp<int64_t>(are_short ? ceil_div(tasks, threads) : tasks / (4 * threads), 1, 16);
+  parallel_for(threads, ceil_div(tasks, run), [&](int64_t first, int64_t thread) {
+    for (int64_t task = first * run; task < std::min(tasks, (first + 1) * run); task++) body(task, thread);
+  });
 }
 
 // Where one thread keeps what, in floats, for chunks of up to `tokens`.

@@ -30,8 +30,8 @@ void apply_drafts(const States& states, int64_t slot, int64_t accepted, const Sh
                  chunk.log_decay + t * decay_stride);
       }
       chunk.find_decays(keys.tokens * decay_stride);
-      if (!chunk.per_channel) keys.transpose_into(keys.rows, keys.tokens, keys.columns);
-      apply_chunk(keys, chunk, keys.tokens, state.matrix);
+      if (!chunk.per_channel && keys.tokens > kFewTokens) keys.transpose_into(keys.rows, keys.tokens, keys.columns);
+      apply_chunk(keys, chunk, keys.tokens, state.matrix, states.after(slot, head, share.columns, list));
     }
     state.write();
   }
@@ -57,7 +57,7 @@ HAL_EXPORT int hal_commit_drafts(const Recurrent* plan, int64_t tokens, void* co
   if (!memory) return kOutOfMemory;
 
   const int64_t shares = cut.shares(*plan);
-  parallel_for(threads, key_heads * shares, [&](int64_t task, int64_t thread) {
+  for_each_share(threads, key_heads * shares, true, [&](int64_t task, int64_t thread) {
     const int64_t head = task / shares, i = active[head / plan->key_heads], slot = state_slots[i];
     const int64_t count = std::clamp<int64_t>(accepted[i], 0, plan->max_drafts);
     if (!count) return;

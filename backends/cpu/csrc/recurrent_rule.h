@@ -12,6 +12,7 @@
 namespace hal {
 
 constexpr int64_t kChunk = 16;
+constexpr int64_t kFewTokens = 5;  // up to here, a state is updated a row at a time
 
 // The keys and queries of up to kChunk tokens, which a key head's value heads share.
 struct KeyChunk {
@@ -74,19 +75,64 @@ inline const float* fade_rows(const KeyChunk& keys, const ValueChunk& head) {
   return head.faded;
 }
 
-// Fills `head.reads` from a state that may be in memory: a band of rows at a time, which fetches the one after it, so
-// that memory is read in its own order. The last band fetches `next`.
-inline void read_state(const KeyChunk& keys, const ValueChunk& head, const Strips<float>& state, Ahead next = {}) {
+// Fills `head.reads`, while it fetches `next`.
+inline void read_state(const KeyChunk& keys, const ValueChunk& head, const Strips<float>& state, Ahead next) {
   const int64_t width = head.width, first = head.corrects ? 0 : keys.tokens;
   const float* const rows = (head.per_channel ? fade_rows(keys, head) : keys.rows) + first * keys.stride;
-  const bool is_row_major = state.row_stride == width && state.strip_stride == kStrip;
-  const int64_t band = is_row_major ? 16 : keys.size;
-  AheadList list;
-  for (int64_t d = 0; d < keys.size; d += band) {
-    const int64_t later = std::min(band, keys.size - d - band);
-    if (later > 0) list.add(state.at(d + band, 0), later * width * sizeof(float));
-    multiply({2 * keys.tokens - first, width, std::min(band, keys.size - d)}, rows + d, keys.stride, state.from(d),
-             {head.reads + first * width, width}, d > 0, later > 0 ? list.take() : next);
+  multiply({2 * keys.tokens - first, width, keys.size}, rows, keys.stride, state.from(0),
+           {head.reads + first * width, width}, 0, next);
+}
+
+// S = decay * S + the sum of outer(key, update) over a few tokens, a row at a time, which is the order of memory. The
+// decay is one number or one for each row, and the keys have faded already.
+template <int Count>
+void add_few(const KeyChunk& keys, const ValueChunk& head, const float* faded_keys, const float* decays,
+             const Strips<float> state, Ahead next) {
+  const int64_t width = head.width, size = keys.size, stride = keys.stride, decay_step = head.per_channel;
+  const float* const updates = head.values;
+  for (int64_t d = 0; d < size; d++) {
+    if (d % 4 == 0) next.part(d, std::min(d + 4, size), size).fetch_now();
+    const Vec decay = splat(decays[d * decay_step]);
+    Vec key[Count];
+    HAL_UNROLL for (int t = 0; t < Count; t++) key[t] = splat(faded_keys[t * stride + d]);
+    for (int64_t strip = 0; strip < width; strip += kStrip) {
+      float* const row = state.at(d, strip);
+      HAL_UNROLL for (int i = 0; i < kStrip; i += kLanes) {
+        if (strip + i == width) break;
+        Vec sum = decay * load(row + i);
+        HAL_UNROLL for (int t = 0; t < Count; t++) sum = fma(key[t], load(updates + t * width + strip + i), sum);
+        store(row + i, sum);
+      }
+    }
+  }
+}
+
+// One token without the correction. Its update is known beforehand, so one pass over the state also gives the output.
+inline void run_uncorrected_step(const KeyChunk& keys, const ValueChunk& head, const Strips<float> state) {
+  constexpr int kVectors = kStrip / kLanes, kRowsAhead = 12;
+  const float *const k = keys.key(0), *const q = keys.query(0);
+  const int64_t width = head.width, size = keys.size;
+  const Vec decay = splat(head.decay[0]);
+  for (int64_t strip = 0; strip < width; strip += kStrip) {
+    const int64_t vectors = std::min<int64_t>(kVectors, (width - strip) / kLanes);
+    Vec update[kVectors], out[kVectors];
+    HAL_UNROLL for (int v = 0; v < kVectors; v++) {
+      const Vec value = v < vectors ? load(head.values + strip + v * kLanes) : Vec{};
+      update[v] = value * head.beta[0], out[v] = value * head.skip;
+    }
+    for (int64_t d = 0; d < size; d++) {
+      float* const row = state.at(d, strip);
+      prefetch(row + kRowsAhead * state.row_stride, kStrip * sizeof(float));
+      const Vec key = splat(k[d]), query = splat(q[d]);
+      HAL_UNROLL for (int v = 0; v < kVectors; v++) {
+        if (v == vectors) break;
+        const Vec entry = fma(key, update[v], decay * load(row + v * kLanes));
+        store(row + v * kLanes, entry);
+        out[v] = fma(query, entry, out[v]);
+      }
+    }
+    HAL_UNROLL for (int v = 0; v < kVectors; v++)
+      if (v < vectors) store(head.reads + width + strip + v * kLanes, out[v]);
   }
 }
 
@@ -95,26 +141,17 @@ inline void run_step(const KeyChunk& keys, const ValueChunk& head, const Strips<
   const int64_t width = head.width;
   const float *const k = keys.key(0), *const q = keys.query(0);
   float *const update = head.values, *const out = head.reads + width;
-  read_state(keys, head, state);
+  read_state(keys, head, state, next.share(0, 3));
+  next = next.part(1, 3, 3);
   Vec products{};
   for (int64_t d = 0; d < keys.stride; d += kLanes) products = fma(load(q + d), load(k + d), products);
   const Vec overlap = splat(reduce_sum(products)), fade = splat(head.per_channel ? 1 : head.decay[0]);
   for (int64_t i = 0; i < width; i += kLanes) {
-    Vec change = load(update + i), sum = fade * load(out + i);
-    if (head.corrects) change = fma(-fade, load(head.reads + i), change);
-    else sum = fma(splat(head.skip), change, sum);
-    change *= head.beta[0];
+    const Vec change = fma(-fade, load(head.reads + i), load(update + i)) * head.beta[0];
     store(update + i, change);
-    store(out + i, fma(overlap, change, sum));
+    store(out + i, fma(overlap, change, fade * load(out + i)));
   }
-  const int64_t decay_step = head.per_channel;
-  const float* const decays = head.decay;
-  for (int64_t d = 0, size = keys.size; d < size; d++) {
-    next.share(d, size).fetch_now();
-    const Vec key = splat(k[d]), decay = splat(decays[d * decay_step]);
-    _Pragma("GCC unroll 4") for (int64_t i = 0; i < width; i += kLanes)
-      store(state.at(d, i), fma(key, load(update + i), decay * load(state.at(d, i))));
-  }
+  add_few<1>(keys, head, k, head.decay, state, next);
 }
 
 // With fade(t, s) the decay after token s up to token t, and s <= t.
@@ -205,30 +242,40 @@ inline void solve_chunk(const KeyChunk& keys, const ValueChunk& head, const Stri
 // Moves the state on by the chunk's first `count` tokens, whose updates are known. It overwrites `head.reads`.
 //
 //   S = fade(last) * S + sum over s of outer(fade(last, s) * k[s], update[s])
-inline void apply_chunk(const KeyChunk& keys, const ValueChunk& head, int64_t count, const Strips<float>& state) {
+inline void apply_chunk(const KeyChunk& keys, const ValueChunk& head, int64_t count, const Strips<float>& state,
+                        Ahead next) {
   const int64_t width = head.width;
-  if (!head.per_channel) {
+  if (!head.per_channel && count > kFewTokens) {
     const auto faded = Strips<float>::packed(head.reads, count);
     Vec fade = splat(1);
     for (int64_t t = count - 1; t >= 0; t--) {
       for (int64_t i = 0; i < width; i += kLanes) store(faded.at(t, i), load(head.values + t * width + i) * fade);
       fade = flushed(fade * head.decay[t]);
     }
-    return multiply({keys.size, width, count}, keys.columns, kChunk, faded.from(0), state, fade[0]);
+    return multiply({keys.size, width, count}, keys.columns, kChunk, faded.from(0), state, fade[0], next);
   }
+  float* const whole = head.faded + count * keys.stride;  // the decay of all those tokens
   for (int64_t d = 0; d < keys.stride; d += kLanes) {
     Vec fade = splat(1);
     for (int64_t t = count - 1; t >= 0; t--) {
       store(head.faded + t * keys.stride + d, load(keys.key(t) + d) * fade);
-      fade = flushed(fade * load(head.decay + t * keys.stride + d));
+      fade = flushed(fade * (head.per_channel ? load(head.decay + t * keys.stride + d) : splat(head.decay[t])));
     }
-    for (int64_t row = d; row < std::min(d + kLanes, keys.size); row++) {
-      const Vec whole = splat(fade[row - d]);
-      for (int64_t i = 0; i < width; i += kLanes) store(state.at(row, i), load(state.at(row, i)) * whole);
+    store(whole + d, fade);
+  }
+  constexpr decltype(&add_few<1>) kAddFew[kFewTokens] = {add_few<1>, add_few<2>, add_few<3>, add_few<4>, add_few<5>};
+  if (count <= kFewTokens) return kAddFew[count - 1](keys, head, head.faded, whole, state, next);
+
+  for (int64_t d = 0; d < keys.size; d++) {
+    const Vec decay = splat(whole[d]);
+    for (int64_t strip = 0; strip < width; strip += kStrip) {
+      float* const row = state.at(d, strip);
+      HAL_UNROLL for (int i = 0; i < kStrip; i += kLanes) store(row + i, load(row + i) * decay);
     }
   }
   keys.transpose_into(head.faded, count, head.faded_columns);
-  multiply({keys.size, width, count}, head.faded_columns, kChunk, Strips<const float>{head.values, width}, state, 1);
+  const Strips<const float> updates{head.values, width};
+  multiply({keys.size, width, count}, head.faded_columns, kChunk, updates, state, 1, next);
 }
 
 }  // namespace hal
