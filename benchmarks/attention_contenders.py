@@ -18,9 +18,6 @@ COLD_BYTES = 96 << 20  # calls take turns over this much cache or state, as over
 
 
 class Problem(NamedTuple):
-    """For the delta net, `heads` are the value heads and `kv_heads` the key heads."""
-
-    op: str
     heads: int
     kv_heads: int
     size: int
@@ -30,20 +27,12 @@ class Problem(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        """Of the cache, in bfloat16, or of the states, in float32."""
-        return (
-            4
-            * self.sequences
-            * self.size
-            * (self.keys * self.kv_heads if self.op == "attention" else self.heads * self.size)
-        )
+        """Of the cache, in bfloat16."""
+        return 4 * self.sequences * self.size * self.keys * self.kv_heads
 
     @property
     def flops(self) -> int:
-        tokens = self.sequences * self.queries
-        if self.op == "attention":
-            return 2 * tokens * (2 * self.keys - self.queries + 1) * self.heads * self.size
-        return 6 * tokens * self.heads * self.size**2
+        return 2 * self.sequences * self.queries * (2 * self.keys - self.queries + 1) * self.heads * self.size
 
 
 def values(seed: int, *shape: int) -> Tensor:
@@ -63,34 +52,10 @@ def scattered_blocks(p: Problem, block_size: int) -> tuple[Tensor, Tensor]:
     return table.int(), (table[..., None] * block_size + torch.arange(block_size)).flatten()
 
 
-def deltanet_inputs(p: Problem) -> dict[str, Tensor]:
-    tokens, channels = p.sequences * p.queries, (2 * p.kv_heads + p.heads) * p.size
-    return {
-        "qkv": values(0, tokens, channels),
-        "a": values(1, tokens, p.heads) - 2,
-        "b": values(2, tokens, p.heads),
-        "conv": values(3, p.sequences, 3, channels),
-        "recurrent": values(4, p.sequences, p.heads, p.size, p.size).float() / 8,
-        "conv_weight": values(5, channels, 4) / 2,
-        "a_log": values(6, p.heads) / 4,
-        "dt_bias": values(7, p.heads) / 4,
-    }
-
-
 def hal_layer(p: Problem, backend_name: str = "cpu", **cache_options: Any) -> Layer:
     import hal
 
     backend, lengths = hal.get_backend(backend_name, strict=True), ([p.queries] * p.sequences, [p.keys] * p.sequences)
-    if p.op == "deltanet":
-        x = deltanet_inputs(p)
-        sizes = {"num_key_heads": p.kv_heads, "num_value_heads": p.heads, "key_dim": p.size, "value_dim": p.size}
-        spec = hal.DeltaNetSpec(**sizes, dtype="bfloat16")
-        rule = backend.build(spec, **{name: x[name] for name in spec.tensors()})
-        batch = hal.Batch.create(*lengths, state_slots=range(p.sequences))
-        return lambda: partial(
-            rule, x["qkv"], x["a"], x["b"], hal.DeltaNetState(x["conv"].clone(), x["recurrent"].clone()), batch
-        )
-
     sizes = {"num_heads": p.heads, "num_kv_heads": p.kv_heads, "head_dim": p.size}
     op, (q, k, v) = backend.build(hal.AttentionSpec(**sizes, dtype="bfloat16", **cache_options)), attention_inputs(p)
     table, slots = scattered_blocks(p, op.spec.block_size)
@@ -136,52 +101,18 @@ def vllm_layer(p: Problem, block_size: int = 128) -> Layer:
     return lambda: partial(attend, *cache.clone().chunk(2, 2))
 
 
-def transformers_layer(p: Problem, rule_only: bool) -> Layer:
-    """The steps of Qwen3.5's layer between its projections and its norm."""
-    from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as qwen
-
-    x, decode = deltanet_inputs(p), p.queries == 1
-    qkv, a, b = (x[name].unflatten(0, (p.sequences, -1)) for name in ("qkv", "a", "b"))
-    rule = qwen.torch_recurrent_gated_delta_rule if decode else qwen.torch_chunk_gated_delta_rule
-
-    def prepare(conv: Tensor) -> tuple[Tensor, ...]:
-        if decode:
-            mixed = qwen.causal_conv1d_update(qkv.mT, conv, x["conv_weight"], activation="silu")
-        else:
-            mixed = qwen.causal_conv1d_fn(qkv.mT, x["conv_weight"], activation="silu")
-        q, k, v = mixed.mT.unflatten(2, (-1, p.size)).split([p.kv_heads, p.kv_heads, p.heads], 2)
-        return q, k, v, -x["a_log"].float().exp() * F.softplus(a.float() + x["dt_bias"]), b.sigmoid()
-
-    prepared = prepare(x["conv"].mT.contiguous())
-
-    def step(conv: Tensor, recurrent: Tensor) -> Tensor:
-        options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
-        return rule(
-            *(prepared if rule_only else prepare(conv)), initial_state=recurrent if decode else None, **options
-        )[0]
-
-    return lambda: partial(step, x["conv"].mT.contiguous(), x["recurrent"].clone())
-
-
 class Contender(NamedTuple):
     package: str
-    ops: tuple[str, ...]
-    layer: Callable[[Problem], Layer]
+    layer: Callable[[Any], Layer]
 
 
 CONTENDERS = {
-    "hal": Contender("hal-ops", ("attention", "deltanet"), hal_layer),
-    "hal, head-major 128": Contender(
-        "hal-ops", ("attention",), partial(hal_layer, cache_layout="head_major", block_size=128)
-    ),
-    "hal, token-major 16": Contender(
-        "hal-ops", ("attention",), partial(hal_layer, cache_layout="token_major", block_size=16)
-    ),
-    "SDPA": Contender("torch", ("attention",), partial(sdpa_layer, dtype=torch.bfloat16)),
-    "SDPA, float32": Contender("torch", ("attention",), partial(sdpa_layer, dtype=torch.float32)),
-    "vllm": Contender("vllm", ("attention",), vllm_layer),
-    "transformers": Contender("transformers", ("deltanet",), partial(transformers_layer, rule_only=False)),
-    "transformers, rule only": Contender("transformers", ("deltanet",), partial(transformers_layer, rule_only=True)),
+    "hal": Contender("hal-ops", hal_layer),
+    "hal, head-major 128": Contender("hal-ops", partial(hal_layer, cache_layout="head_major", block_size=128)),
+    "hal, token-major 16": Contender("hal-ops", partial(hal_layer, cache_layout="token_major", block_size=16)),
+    "SDPA": Contender("torch", partial(sdpa_layer, dtype=torch.bfloat16)),
+    "SDPA, float32": Contender("torch", partial(sdpa_layer, dtype=torch.float32)),
+    "vllm": Contender("vllm", vllm_layer),
 }
 
 
@@ -190,7 +121,9 @@ def sample(out: Tensor) -> list[float]:
     return flat[:: max(1, len(flat) // 2000) | 1].float().tolist()
 
 
-def start_contender(name: str, threads: int) -> tuple[str, Callable[..., list[float]]]:
+def start_contender(
+    name: str, threads: int, contenders: dict[str, Contender] = CONTENDERS, problem_type: Any = Problem
+) -> tuple[str, Callable[..., list[float]]]:
     torch.set_num_threads(threads)
     calls: Iterator[Call] = iter(())
 
@@ -198,9 +131,9 @@ def start_contender(name: str, threads: int) -> tuple[str, Callable[..., list[fl
         """Take up a problem and return a sample of its output, or time calls on the last one."""
         nonlocal calls
         if problem:
-            p = Problem(*problem)
-            layer = CONTENDERS[name].layer(p)
-            calls = cycle([layer() for _ in range(-(-COLD_BYTES // p.bytes) if p.queries == 1 else 1)])
+            p = problem_type(*problem)
+            layer = contenders[name].layer(p)
+            calls = cycle([layer() for _ in range(-(-COLD_BYTES // p.bytes) if p.queries < p.keys else 1)])
             return sample(layer()())
         times, end = [], perf_counter() + seconds
         while (start := perf_counter()) < end or not times:
@@ -208,7 +141,7 @@ def start_contender(name: str, threads: int) -> tuple[str, Callable[..., list[fl
             times.append(perf_counter() - start)
         return times
 
-    package = CONTENDERS[name].package
+    package = contenders[name].package
     return __import__("vllm").__version__ if package == "vllm" else version(package), answer
 
 

@@ -1,4 +1,4 @@
-"""Times attention and the delta net on the CPU: hal beside outside peers and the floors. See docs/benchmarks.md.
+"""Times attention on the CPU: hal beside outside peers and the floors. See docs/benchmarks.md.
 
 The contenders take turns, on the same inputs, after their output has been checked against the float64 reference.
 Exits 1 if hal fails or misses a target.
@@ -10,48 +10,38 @@ from contextlib import ExitStack
 from enum import Enum
 from pathlib import Path
 from statistics import median
-from typing import Annotated
+from typing import Annotated, Any
 
 import attention_contenders as contenders
 import report
 import torch
 import typer
 from attention_contenders import CONTENDERS, Problem
-from report import Standing, Target, is_hal
+from report import Standing, Target
 from workers import Failed, Worker, attempt
 
 
 class Model(str, Enum):
     qwen3 = "qwen3-30b-a3b"
     granite = "granite-1b-a400m"
-    qwen35 = "qwen3.5-delta-net"
 
 
-LAYERS = {
-    Model.qwen3: ("attention", 32, 4, 128),
-    Model.granite: ("attention", 16, 8, 64),
-    Model.qwen35: ("deltanet", 32, 16, 128),
-}
+LAYERS = {Model.qwen3: (32, 4, 128), Model.granite: (16, 8, 64)}
 # Sequences, new tokens in each, and keys in each.
 STEPS = {
-    "attention": {
-        "decode 1x128": (1, 1, 128),
-        "decode 1x2048": (1, 1, 2048),
-        "decode 16x2048": (16, 1, 2048),
-        "prefill 1024": (1, 1024, 1024),
-    },
-    "deltanet": {"decode 1": (1, 1, 2), "decode 16": (16, 1, 2), "prefill 512": (1, 512, 512)},
+    "decode 1x128": (1, 1, 128),
+    "decode 1x2048": (1, 1, 2048),
+    "decode 16x2048": (16, 1, 2048),
+    "prefill 1024": (1, 1024, 1024),
 }
 # Error over the result's size: bfloat16 stages give under 0.01, and a wrong mask or head about 1.
 TOLERANCE = 0.03
 TURN_SECONDS = 0.04
-# What each op multiplies: the delta net's state is float32.
-OPERANDS = {"attention": "bfloat16", "deltanet": "float32"}
 
 
-def check(workers: dict[str, Worker], problem: Problem) -> dict[str, str]:
+def check(workers: dict[str, Worker], problem: Any, reference: torch.Tensor) -> dict[str, str]:
     """Why each contender that fails does. Also the warm-up."""
-    want, failures = torch.tensor(contenders.sample(contenders.hal_layer(problem, "reference")()())), dict[str, str]()
+    want, failures = torch.tensor(contenders.sample(reference)), dict[str, str]()
     for name, worker in workers.items():
         with attempt(name, failures):
             if not (error := (torch.tensor(worker.ask(problem=problem)) - want).norm() / want.norm()) < TOLERANCE:
@@ -60,11 +50,10 @@ def check(workers: dict[str, Worker], problem: Problem) -> dict[str, str]:
 
 
 def race(
-    workers: dict[str, Worker], floors: Worker, problem: Problem, rounds: int, failures: dict[str, str]
+    workers: dict[str, Worker], floors: Worker, problem: Any, rounds: int, failures: dict[str, str], operand: str
 ) -> dict[str, float]:
     """Median milliseconds of each floor, and of each contender that does not fail."""
     times: dict[str, list[float]] = defaultdict(list)
-    operand = OPERANDS[problem.op]
     for _ in range(rounds):
         for name, worker in workers.items():
             if name not in failures:
@@ -78,11 +67,11 @@ def race(
 
 def standing(times: dict[str, float]) -> Standing:
     floor = max(spent for name, spent in times.items() if name.startswith("floor"))
-    return report.standing(times, "hal", floor, [name for name in CONTENDERS if not is_hal(name)])
+    return report.standing(times, "hal", floor, [name for name in times if not name.startswith(("hal", "floor"))])
 
 
 def targets(model: Model, results: dict[str, dict[str, float]], standings: dict[str, Standing]) -> list[Target]:
-    if report.instructions() == "AVX2" and LAYERS[model][0] == "attention":
+    if report.instructions() == "AVX2":
         decode = [case for case in standings if case.startswith("decode")]
         return [Target(f"hal over the fastest peer, {case}", standings[case].over_peer, 1.5) for case in decode]
     if report.instructions() == "AVX-512 BF16" and model is Model.qwen3:
@@ -110,16 +99,17 @@ def main(
     layer, threads, results, failures = LAYERS[model], report.thread_count(), {}, {}
     with ExitStack() as cleanup:
         workers = {}
-        for name, contender in CONTENDERS.items():
+        for name in CONTENDERS:
             python = vllm_python if name == "vllm" else sys.executable
-            if python and layer[0] in contender.ops:
+            if python:
                 workers[name] = cleanup.enter_context(Worker(python, contenders.__file__, name=name, threads=threads))
         for worker in workers.values():
             worker.wait_until_ready()
-        floors = cleanup.enter_context(Worker.of_floors(threads, OPERANDS[layer[0]]))
-        for case, step in STEPS[layer[0]].items():
-            failures[case] = check(workers, Problem(*layer, *step))
-            results[case] = race(workers, floors, Problem(*layer, *step), rounds, failures[case])
+        floors = cleanup.enter_context(Worker.of_floors(threads, "bfloat16"))
+        for case, step in STEPS.items():
+            problem = Problem(*layer, *step)
+            failures[case] = check(workers, problem, contenders.hal_layer(problem, "reference")()())
+            results[case] = race(workers, floors, problem, rounds, failures[case], "bfloat16")
 
     standings = {case: standing(times) for case, times in results.items() if "hal" in times}
     details = {"model": model.value, "versions": {name: worker.version for name, worker in workers.items()}}

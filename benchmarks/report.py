@@ -106,10 +106,12 @@ def finish(
     console = Console(highlight=False, width=None if sys.stdout.isatty() else 120)
     console.print(heading())
 
-    table = Table(unit.replace("_", " "), *map(str, figures), box=None)
-    for name in dict.fromkeys(name for row in figures.values() for name in row):
-        table.add_row(name, *(_cell(row.get(name), "{:.4g}") for row in figures.values()))
-    console.print("", table)
+    for first in range(0, len(figures), 5):
+        some = dict(list(figures.items())[first : first + 5])
+        table = Table(unit.replace("_", " "), *map(str, some), box=None)
+        for name in dict.fromkeys(name for row in some.values() for name in row):
+            table.add_row(name, *(_cell(row.get(name), "{:.4g}") for row in some.values()))
+        console.print("", table)
     causes: dict[str, dict[str, list[str]]] = {}
     for case, failed in failures.items():
         for name, cause in failed.items():
