@@ -41,6 +41,8 @@ class Names:
     other_norms: Mapping[str, str] = field(default_factory=dict)
     """For some of those names, the one that transformers uses in memory."""
     query: tuple[str, ...] = ("self_attn.q_proj",)
+    joined_qkv: str | None = None
+    """A published module that holds the rows of q, k and v, in place of their own."""
     qk_norms: tuple[str, str] | None = ("self_attn.q_norm", "self_attn.k_norm")
     """None for norms without weights."""
     attention_output: str = "self_attn.o_proj"

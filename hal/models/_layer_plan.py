@@ -83,7 +83,7 @@ def _modules(family: Family) -> dict[str, tuple[str, ...]]:
     gate = ("self_attn.gate_proj",) if family.output_gate == "apart" else ()
     others = ("attn.wq_a", "attn.wkv") if family.pools_rows else ("self_attn.k_proj", "self_attn.v_proj", *gate)
     return {
-        "qkv": (names.query[0], *others),
+        "qkv": (names.joined_qkv,) if names.joined_qkv else (names.query[0], *others),
         "attention_output": (names.attention_output,),
         "delta_input": names.delta_input,
         "delta_output": ("linear_attn.out_proj",),

@@ -146,6 +146,7 @@ SIZES: dict[str, dict[str, Any]] = {
     | {"mamba_num_heads": 8, "mamba_head_dim": 8, "n_groups": 4, "ssm_state_size": 16, "intermediate_size": 80}
     | {"n_routed_experts": 6, "moe_intermediate_size": 48, "moe_shared_expert_intermediate_size": 32},
     "olmoe": _OLMO,
+    "param2moe": _GLM | {"attention_bias": False},
     "phimoe": _MIXTRAL | _WINDOW | {"attention_bias": True, "lm_head_bias": True, "router_jitter_noise": 0.2},
     "qwen2_moe": _MIXED | _WINDOW | {"use_sliding_window": True, "shared_expert_intermediate_size": 32},
     "qwen3_5_moe": _QWEN | _DELTA | _HALF_MROPE | {"full_attention_interval": 2},
@@ -156,6 +157,7 @@ SIZES: dict[str, dict[str, Any]] = {
     "qwen4_exp": _QWEN | _QWEN4 | {"indexer_budget": 4, "indexer_compress_ratio": 2},
     "qwen4_moe": _QWEN | _QWEN4 | _NGRAMS,
     "sarvam_mla": _DEEPSEEK | {"q_lora_rank": None, "attention_bias": True},
+    "sarvam_moe": _GLM,
     "solar_open": _GLM,
 }
 _TOWER = {"hidden_size": 8, "intermediate_size": 8}

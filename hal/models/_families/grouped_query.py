@@ -142,6 +142,32 @@ _GLM4_EXPERTS = (
     | routing(1.0)
     | {"partial_rotary_factor": 0.5, "rms_norm_eps": 1e-5}
 )
+_SARVAM = replace(
+    _BIASED_SIGMOID,
+    defaults=sizes(262144, 4096, 19, 64, 4, 131072, head_dim=64, rope_theta=8e6, partial_rotary_factor=1.0)
+    | experts(128, 6, 1024, n_shared_experts=1, intermediate_size=8192, first_k_dense_replace=1)
+    | routing(2.5)
+    | {"attention_bias": False, "use_qk_norm": True},
+    assumes={"score_function": ["sigmoid"], "moe_router_enable_expert_bias": [True], "use_bias": [False]},
+    spellings={
+        "num_experts": ("n_routed_experts", "num_experts", "num_local_experts"),
+        "n_shared_experts": ("n_shared_experts", "num_shared_experts"),
+        "attention_bias": ("attention_bias", "use_qkv_bias"),
+    },
+    borrows="glm4_moe",
+    names=Names(
+        joined_qkv="attention.query_key_value",
+        selection_bias=("mlp.gate.expert_bias", "mlp.gate.e_score_correction_bias"),
+        published={
+            ".embed_tokens": ".word_embeddings",
+            ".self_attn.o_proj": ".attention.dense",
+            ".self_attn.q_norm": ".attention.query_layernorm",
+            ".self_attn.k_norm": ".attention.key_layernorm",
+        },
+    ),
+    qk_norm="per_head",
+    output_bias=False,
+)
 
 FAMILIES = {
     "afmoe": Family(
@@ -396,11 +422,11 @@ FAMILIES = {
         names=Names(
             norms={
                 "input_norm": "input_layernorm",
-                "mixer_output_norm": "post_attn_norm",
+                "mixer_output_norm": "post_self_attn_layernorm",
                 "post_norm": "post_attention_layernorm",
-                "feed_forward_output_norm": "post_ffn_norm",
+                "feed_forward_output_norm": "post_mlp_layernorm",
             },
-            other_norms={"post_attn_norm": "post_self_attn_layernorm", "post_ffn_norm": "post_mlp_layernorm"},
+            published={".post_self_attn_layernorm": ".post_attn_norm", ".post_mlp_layernorm": ".post_ffn_norm"},
             selection_bias=("moe.router.expert_bias", "mlp.gate.e_score_correction_bias"),
         ),
         mixers=(FULL, SLIDING),
@@ -525,6 +551,13 @@ FAMILIES = {
         spellings=NO_DENSE_SIZE,
         qk_norm="across_heads",
     ),
+    "param2moe": replace(
+        _SARVAM,
+        defaults=sizes(128000, 2048, 21, 32, 8, 32768, head_dim=64, rope_theta=5e5, partial_rotary_factor=1.0)
+        | experts(64, 6, 2048, n_shared_experts=2, intermediate_size=9216, first_k_dense_replace=1)
+        | routing(2.5)
+        | {"attention_bias": False, "use_qk_norm": True, "tie_word_embeddings": True},
+    ),
     "phimoe": Family(
         sizes(32064, 4096, 32, 32, 8, 131072, rms_norm_eps=1e-5, rope_theta=1e6, sliding_window=None)
         | experts(16, 2, 6400, router_jitter_noise=0.01, attention_bias=False, lm_head_bias=False),
@@ -581,6 +614,7 @@ FAMILIES = {
         qk_norm="per_head",
         mrope_section=(24, 20, 20),
     ),
+    "sarvam_moe": _SARVAM,
     "solar_open": replace(
         _BIASED_SIGMOID,
         defaults=sizes(196608, 4096, 48, 64, 8, 131072, head_dim=128, rms_norm_eps=1e-5, rope_theta=1e6)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -104,7 +105,12 @@ def _projections(load: Loader, layer: str, spec: hal.QKVSpec) -> tuple[dict[str,
         heights[query] *= 2
         queries = [(query, range(2 * start, 2 * start + size)) for start in own[::size]]
         gates = [(query, range(rows.stop, rows.stop + size)) for _, rows in queries]
-    return heights, [*queries, (key, own_kv), *values, *gates]
+    blocks = [*queries, (key, own_kv), *values, *gates]
+    if load.family.names.joined_qkv and load.checkpoint.holds(joined := f"{layer}.{load.family.names.joined_qkv}"):
+        starts = dict(zip(heights, accumulate(heights.values(), initial=0), strict=False))
+        moved = [(joined, range(starts[module] + rows.start, starts[module] + rows.stop)) for module, rows in blocks]
+        return {joined: sum(heights.values())}, moved
+    return heights, blocks
 
 
 def cache_scales(load: Loader, attention: str, kv_heads: int) -> dict[str, Tensor]:
