@@ -1,4 +1,4 @@
-"""Pooling and hyper-connections against transformers, and pooling's tail under speculation and saving."""
+"""Pooling, pooled attention and hyper-connections: against transformers, under speculation, and compiled."""
 
 import pytest
 import torch
@@ -132,3 +132,27 @@ def test_the_pooled_cache_may_have_blocks_of_its_own_while_the_window_frees_its(
     }.items():
         with pytest.raises(hal.InvalidInput, match=message):
             call()
+
+
+def test_all_three_survive_compilation():
+    torch._dynamo.reset()
+    specs = [
+        hal.HyperConnectionSpec(8, 2, torch.float32),
+        hal.PoolingSpec(8, 2, torch.float32, saves_state=True),
+        hal.PooledAttentionSpec(1, 8, 2, 2, torch.float32, block_size=4),
+    ]
+    connection, pooling, attention = (hal.get_backend("cpu").build(spec, **sample_weights(spec)) for spec in specs)
+
+    def step(streams, cache, pooled, state, batch, saves):
+        x, gains = connection(streams)
+        cache.write(x, batch.slots)
+        pooled.write(*pooling(x, x, state, batch, save_lens=saves, save_slots=saves))
+        return connection(streams, update=attention(x[:, None], cache, pooled, batch)[:, 0], gains=gains)
+
+    def run(step):
+        pools = attention.new_cache(2), attention.new_pooled_cache(2), pooling.new_state(2)
+        streams = torch.randn(5, 2, 8, generator=torch.Generator().manual_seed(0))
+        results = step(streams, *pools, hal.Batch.create([5], [5], [[1, 0]], 4, state_slots=[0]), tensor(1))
+        return *results, pools[1].latent, pools[2].tail
+
+    torch.testing.assert_close(run(torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=True)), run(step))

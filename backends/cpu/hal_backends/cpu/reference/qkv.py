@@ -9,6 +9,7 @@ from hal.vendor import QKVKernel
 from hal_backends.cpu.reference._shared import check_range, one_launch, rms_norm
 from hal_backends.cpu.reference.cache import write
 from hal_backends.cpu.reference.formats import project
+from hal_backends.cpu.reference.rope import rotate
 
 
 class QKV(QKVKernel):
@@ -39,14 +40,4 @@ class QKV(QKVKernel):
         return rms_norm(rows, self.tensors[weight], norm.eps, norm.offset).reshape(x.shape)
 
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        rope, out = self.spec.rope, x.clone()
-        if rope is None:
-            return out
-        frequencies = rope.frequencies(x.shape[-1]).tolist()
-        for pair, (frequency, axis) in enumerate(zip(frequencies, rope.axes(x.shape[-1]), strict=True)):
-            angle = (positions if positions.dim() == 1 else positions[axis]).double()[:, None] * frequency
-            cos, sin = angle.cos() * rope.amplitude, angle.sin() * rope.amplitude
-            first, second = (pair, pair + len(frequencies)) if rope.pairing == "half" else (2 * pair, 2 * pair + 1)
-            out[..., first] = x[..., first] * cos - x[..., second] * sin
-            out[..., second] = x[..., second] * cos + x[..., first] * sin
-        return out
+        return rotate(x, self.spec.rope, positions) if self.spec.rope else x.clone()
