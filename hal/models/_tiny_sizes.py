@@ -90,6 +90,12 @@ SIZES: dict[str, dict[str, Any]] = {
     "glm4_moe": _GLM | {"use_qk_norm": True},
     "glm4_moe_lite": _LATENT | {"attention_bias": True},
     "glm4v_moe": _GLM | _HALF_MROPE,
+    "glm5_next": _LATENT
+    | _SHARING
+    | _GROUPS
+    | {"layer_types": ["linear_attention", "full_attention", "indexed_attention"], "index_topk": 6, "index_kpool": 2}
+    | {"mlp_layer_types": ["dense", "sparse", "sparse"], "qk_rope_head_dim": 0, "swiglu_limit": 1.5}
+    | {"linear_attn_config": {"num_heads": 4, "head_dim": 16, "gate_lower_bound": -3.0}},
     "glm_moe_dsa": _LATENT | _SHARING | {"first_k_dense_replace": 1},
     "gpt_oss": _MIXTRAL | _WINDOW | {"swiglu_limit": 1.5, "rope_parameters": _YARN | {"truncate": False}},
     "granite": _SMALL | _MULTIPLIERS | {"intermediate_size": 80, "mlp_bias": True},
@@ -168,6 +174,9 @@ TOWERS: dict[str, dict[str, Any]] = {
     },
     "gemma4": {},
     "glm4v_moe": {"vision_config": _TOWER | {"depth": 1, "num_heads": 1, "out_hidden_size": 8}},
+    "glm5_next": {
+        "vision_config": _TOWER | {"depth": 1, "num_heads": 1, "out_hidden_size": 8, "projection_intermediate_size": 8}
+    },
     "llama4": {
         "vision_config": _TOWER
         | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 28, "vision_output_dim": 8}

@@ -1,5 +1,7 @@
 """What the families with pooled rows need beyond test_families.py."""
 
+import copy
+import functools
 import re
 from dataclasses import replace
 
@@ -10,6 +12,7 @@ import hal
 
 pytest.importorskip("compressed_tensors")
 import quantised_checkpoints as files
+import transformers
 from safetensors.torch import load_file
 
 from hal.models import Ranks, Shard, load, model_specs
@@ -17,14 +20,20 @@ from hal.models.testing import SIZES, assert_close, assert_matches_transformers,
 
 IDS = torch.arange(31) * 37 % 96
 V4 = {"model_type": "deepseek_v4", **SIZES["deepseek_v4"]}
+FAMILIES = ["deepseek_v4", pytest.param("glm5_next", marks=pytest.mark.extended)]
 
 
 @pytest.fixture(scope="module")
-@torch.no_grad()
-def v4(tmp_path_factory):
-    """A folder that no test changes, and the logits of IDS."""
-    folder = tmp_path_factory.mktemp("v4")
-    return folder, random_checkpoint("deepseek_v4", folder)(IDS[None], use_cache=False).logits[0]
+def saved(tmp_path_factory):
+    """A family's folder, which no test changes, and the logits of IDS."""
+
+    @functools.cache
+    @torch.no_grad()
+    def saved(family):
+        folder = tmp_path_factory.mktemp(family)
+        return folder, random_checkpoint(family, folder)(IDS[None], use_cache=False).logits[0]
+
+    return saved
 
 
 def step(model, cache, ids, end, slot=1, **marks):
@@ -33,21 +42,35 @@ def step(model, cache, ids, end, slot=1, **marks):
     return model.logits(model(ids, cache, batch, **marks))
 
 
-def test_chunks_may_end_anywhere_and_a_slot_may_be_used_again(cpu, v4):
-    model = load(v4[0], cpu, block_size=4)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_chunks_may_end_anywhere_and_a_slot_may_be_used_again(cpu, saved, family):
+    folder, expected = saved(family)
+    model = load(folder, cpu, block_size=4)
     cache = model.new_cache(9, 2)
     for chunks in ([31], [1, 1, 3, 12, 3, 11]):
         ends = torch.tensor(chunks).cumsum(0).tolist()
         logits = [step(model, cache, ids, end) for ids, end in zip(IDS.split(chunks), ends, strict=True)]
-        assert_close(torch.cat(logits), v4[1], torch.float32)
+        assert_close(torch.cat(logits), expected, torch.float32)
 
 
-def test_with_more_ranks_than_output_groups_the_shares_add_up(cpu, v4, monkeypatch):
+@pytest.mark.parametrize("family", FAMILIES)
+def test_rejected_drafts_leave_no_trace_and_a_state_may_be_saved_inside_a_group(cpu, saved, family):
+    folder, expected = saved(family)
+    model = load(folder, cpu, block_size=4, max_drafts=5, saves_state=True)
+    cache = model.new_cache(9, 2)
+    step(model, cache, IDS[:11], 11)
+    step(model, cache, torch.cat([IDS[11:17], IDS[:4]]), 21, drafts=5, save_lens=13, save_slots=0)
+    model.commit(cache, hal.Batch.create([1], [21], state_slots=[1]), torch.tensor([1]))
+    assert_close(step(model, cache, IDS[17:], 31), expected[17:], torch.float32)
+    assert_close(step(model, cache, IDS[13:], 31, slot=0), expected[13:], torch.float32)
+
+
+def test_with_more_ranks_than_output_groups_the_shares_add_up(cpu, saved, monkeypatch):
     x = torch.randn(9, 64, generator=torch.Generator().manual_seed(0))
 
     def share(size, rank):
         ranks = Ranks(Shard(tp_size=size, tp_rank=rank))
-        model = load(v4[0], cpu, ranks=ranks)
+        model = load(saved("deepseek_v4")[0], cpu, ranks=ranks)
         mixer = model.layers[2].mixer
         return mixer(x, mixer.new_cache(1, 1), model.whole_sequence(9))
 
@@ -109,3 +132,20 @@ def test_v4_quantised_while_loading(cpu, options):
 def test_an_impossible_v4_is_named(fields, shard, words):
     with pytest.raises(hal.InvalidInput, match=words):
         model_specs(V4 | fields, shard=Shard(**shard))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"linear_attn_config": {"num_heads": 2, "head_dim": 8, "gate_lower_bound": None, "safe_gate": False}},
+        {"linear_attn_config": {"num_heads": 2, "head_dim": 8, "gate_lower_bound": None}, "hc_mult": 3},
+        {"index_kpool": 1, "hc_mult": 1, "hc_eps": 0.05, "hc_sinkhorn_iters": 2},
+        {"num_hidden_layers": 4, "layer_types": None, "mlp_layer_types": None, "indexer_types": None},
+    ],
+)
+def test_variants_of_glm(cpu, sizes):
+    config = {"model_type": "glm5_next_text", **SIZES["glm5_next"], **sizes}
+    written = transformers.AutoConfig.for_model(**copy.deepcopy(config)).to_dict()
+    assert model_specs(config).layers == model_specs(written).layers
+    assert_matches_transformers(cpu, "glm5_next", sizes=sizes, steps=9, block_size=4)

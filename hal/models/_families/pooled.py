@@ -7,8 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 from hal import InvalidInput
 from hal.core.files import brief
-from hal.models._families.common import RENORMALIZED, ROUTED_COUNT, experts, sizes, window
-from hal.models._family import SLIDING, STACKED_EXPERTS, Family, IndexerStyle, Names, network
+from hal.models._families.common import RENORMALIZED, ROUTED_COUNT, SIGMOID, experts, routing, sizes, window
+from hal.models._families.latent import latents
+from hal.models._family import (
+    FULL,
+    INDEXED,
+    KDA,
+    SLIDING,
+    STACKED_EXPERTS,
+    Family,
+    IndexerStyle,
+    LatentStyle,
+    Names,
+    network,
+)
 
 if TYPE_CHECKING:
     from hal.models._config import Config
@@ -16,6 +28,13 @@ if TYPE_CHECKING:
 _SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
 _RATES = {_SPARSE: 4, _HEAVY: 128}
 _TYPE_OF_RATIO = {0: SLIDING, 4: _SPARSE, 128: _HEAVY}
+_GLM_LINEAR_FIELDS = {
+    "head_dim": "linear_head_dim",
+    "num_heads": "linear_num_heads",
+    "short_conv_kernel_size": "linear_conv_kernel_dim",
+    "gate_lower_bound": "linear_lower_bound",
+}
+_STREAM_FIELDS = {"hc_mult": 4, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6}
 _STREAMS = {"mixer_streams": ("hc_attn_{}", "attn_hc.{}"), "feed_forward_streams": ("hc_ffn_{}", "ffn_hc.{}")}
 
 
@@ -63,6 +82,21 @@ def _v4_indexer(published: str, loaded: str) -> tuple[str, ...]:
     return f"attn.indexer.{published}", f"self_attn.compressor.indexer.{loaded}"
 
 
+def _glm_fields(text: Mapping[str, Any]) -> dict[str, Any]:
+    """Published configs nest the sizes of linear attention, and call the other layers full."""
+    fields: dict[str, Any] = {"head_dim": None}  # written as 0, the size of the rotary part
+    if isinstance(types := text.get("layer_types"), list):
+        fields["layer_types"] = [INDEXED if kind == FULL else kind for kind in types]
+    if (linear := text.get("linear_attn_config")) is None:
+        return fields
+    if not isinstance(linear, Mapping):
+        raise InvalidInput(f"the config's linear_attn_config is {brief(linear)}; expected an object")
+    fields |= {name: linear[key] for key, name in _GLM_LINEAR_FIELDS.items() if key in linear}
+    if linear.get("safe_gate", True) and {**text, **fields}.get("linear_lower_bound") is None:
+        fields["linear_lower_bound"] = -5.0
+    return fields
+
+
 FAMILIES = {
     "deepseek_v4": Family(
         sizes(129280, 4096, 43, 64, 1, 1048576, head_dim=512, q_lora_rank=1024, o_groups=8, o_lora_rank=1024)
@@ -70,7 +104,7 @@ FAMILIES = {
         | experts(256, 6, 2048, routed_scaling_factor=1.5, scoring_func="sqrtsoftplus", swiglu_limit=10.0)
         | {"compress_rates": _RATES, "index_pool_ratio": 4}
         | {"mlp_layer_types": None, "num_hash_layers": 3, "mlp_bias": False}
-        | {"hc_mult": 4, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6},
+        | _STREAM_FIELDS,
         fixed=RENORMALIZED | {"n_shared_experts": 1},
         assumes={"n_shared_experts": [1], "norm_topk_prob": [True]},
         spellings=ROUTED_COUNT | {"rotary_dim": ("qk_rope_head_dim",)},
@@ -109,5 +143,43 @@ FAMILIES = {
             gate_bias=_v4_indexer("compressor.ape", "position_bias"),
         ),
         selection_bias=True,
+    ),
+    "glm5_next": Family(
+        sizes(154880, 4096, 45, 64, 64, 1048576, rms_norm_eps=1e-5, layer_types=None, mlp_layer_types=None)
+        | latents(1536, 512, 256, 0, 256)
+        | experts(288, 8, 2048, n_shared_experts=1, intermediate_size=12288, swiglu_limit=10.0)
+        | routing(2.5)
+        | {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 2048, "index_pool_ratio": 16}
+        | {"indexer_types": None, "index_topk_pattern": None, "index_topk_freq": 1, "index_skip_topk_offset": 2}
+        | {
+            "linear_num_key_heads": 64,
+            "linear_key_head_dim": 128,
+            "linear_conv_kernel_dim": 4,
+            "linear_lower_bound": -5.0,
+        }
+        | _STREAM_FIELDS,
+        fixed=SIGMOID | {"first_k_dense_replace": 3, "position_embedding_type": None},
+        assumes={"index_kpool_always_select_tail": [True], "qk_rope_head_dim": [0]},
+        spellings=ROUTED_COUNT
+        | {
+            "index_pool_ratio": ("index_kpool",),
+            "linear_num_key_heads": ("linear_num_heads",),
+            "linear_key_head_dim": ("linear_head_dim",),
+        },
+        restated=_glm_fields,
+        names=Names(streams=_STREAMS),
+        has_vision_tower=True,
+        mixers=(KDA, INDEXED),
+        layer_type=lambda config, layer: INDEXED if layer % 4 == 3 else KDA,
+        streams="mixed",
+        latent=LatentStyle(eps=None),
+        indexer=IndexerStyle(
+            pairing=None,
+            pooling="gated",
+            gate=("self_attn.indexer.index_kpool_compress_gate",),
+            gate_bias=("self_attn.indexer.index_kpool_compress_ape",),
+        ),
+        selection_bias=True,
+        float32_router=True,
     ),
 }
