@@ -24,6 +24,7 @@ struct Token {
 struct Piece {
   int64_t token, first_head;
   Range keys;
+  int64_t sums;  // which of the chunk's sums it writes
 };
 
 // How the jobs of some tokens are cut.
@@ -66,7 +67,7 @@ template <class Word> class Chunk {
       job_starts_ = arena.take<int64_t>(jobs + 1);
       task_starts_ = arena.take<int64_t>(cut_.tasks + 1);
       absorbed_ = arena.take<Word>(call_.is_bare() ? 0 : count_ * plan_.heads * latent_words_);
-      sums_ = arena.take<float>(most_pieces * sum_floats_);
+      sums_ = arena.take<float>((most_pieces + cut_.tasks) * sum_floats_);
       return arena.take<float>(threads_ * thread_floats);
     };
     Arena sizes;
@@ -137,7 +138,7 @@ template <class Word> class Chunk {
   }
 
   Sums sums_of(int64_t piece) const {
-    Arena arena(sums_ + piece * sum_floats_);
+    Arena arena(sums_ + pieces_[piece].sums * sum_floats_);
     return {arena, cut_.job_heads, plan_.latent_dim};
   }
 
@@ -147,19 +148,29 @@ template <class Word> class Chunk {
     return {edge(task % slices_), edge(task % slices_ + 1)};
   }
 
+  Range pieces_of(int64_t token, int64_t head) const {
+    const int64_t job = token * cut_.groups + head / cut_.job_heads;
+    return {job_starts_[job], job_starts_[job + 1]};
+  }
+  // With nothing to merge or project, a task writes the result itself, from sums that it reuses and so keeps in cache.
+  bool ends_in_its_task(int64_t token, int64_t head) const {
+    return call_.is_bare() && pieces_of(token, head).size() == 1;
+  }
+
   void cut_pieces() {
     int64_t pieces = 0, task = 0, done = 0;
-    task_starts_[0] = 0;
+    job_starts_[0] = task_starts_[0] = 0;
     for (int64_t job = 0; job < count_ * cut_.groups; job++) {
-      job_starts_[job] = pieces;
-      for (Range left = tokens_[job / cut_.groups].keys; left.size() > 0;) {
+      const int64_t token = job / cut_.groups, first_head = job % cut_.groups * cut_.job_heads, first_task = task;
+      for (Range left = tokens_[token].keys; left.size() > 0; pieces++) {
         const int64_t end = (task + 1) * cut_.all_keys / cut_.tasks, keys = std::min(left.size(), end - done);
-        pieces_[pieces++] = {job / cut_.groups, job % cut_.groups * cut_.job_heads, {left.first, left.first + keys}};
+        pieces_[pieces] = {token, first_head, {left.first, left.first + keys}, cut_.tasks + pieces};
         left.first += keys;
-        if ((done += keys) == end) task_starts_[++task] = pieces;
+        if ((done += keys) == end) task_starts_[++task] = pieces + 1;
       }
+      job_starts_[job + 1] = pieces;
+      if (ends_in_its_task(token, first_head)) pieces_[pieces - 1].sums = first_task;
     }
-    job_starts_[count_ * cut_.groups] = pieces;
   }
 
   // Takes one head of every token into the latent space.
@@ -226,6 +237,8 @@ template <class Word> class Chunk {
                               is_first, ahead.part(first, last, heads));
         }
       }
+      for (int64_t i = 0; ends_in_its_task(piece.token, piece.first_head) && i < heads; i++)
+        call_.write_result(tokens_[piece.token].row, piece.first_head + i, sums.from(i));
     }
   }
 
@@ -242,8 +255,8 @@ template <class Word> class Chunk {
 
   // Writes the weighted mean of the latents that one head of a token has seen.
   void merge(int64_t token, int64_t head, bool writes_lse, float* to) const {
-    const int64_t job = token * cut_.groups + head / cut_.job_heads, own = head % cut_.job_heads;
-    const Range pieces{job_starts_[job], job_starts_[job + 1]};
+    const int64_t own = head % cut_.job_heads;
+    const Range pieces = pieces_of(token, head);
     float peak = -FLT_MAX, total = 0;
     for (int64_t i = pieces.first; i < pieces.last; i++) peak = std::max(peak, sums_of(i).peaks[own]);
     auto share = [&](const Sums& sums) { return weight_of(splat((sums.peaks[own] - peak) * call_.scale))[0]; };
@@ -266,6 +279,7 @@ template <class Word> class Chunk {
     const int64_t size = plan_.value_dim;
     if (call_.is_bare()) {
       for (int64_t t = 0; t < count_; t++) {
+        if (ends_in_its_task(t, task)) continue;
         merge(t, task, true, scratch.merged);
         out.write(tokens_[t].row, task * size, size, scratch.merged);
       }
@@ -297,7 +311,7 @@ template <class Word> class Chunk {
   Piece* pieces_;
   int64_t *job_starts_, *task_starts_;  // the first piece of each
   Word* absorbed_;                      // [token, head, word]
-  float* sums_;                         // for each piece
+  float* sums_;                         // for each task, and then for each piece
 };
 
 Token find_token(const Call& call, int64_t sequence, int64_t index) {

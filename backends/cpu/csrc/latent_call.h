@@ -72,6 +72,15 @@ struct Call {
     if (log_sum) *log_sum = highest + __builtin_logf(total);
     return own / total;
   }
+
+  // From the first query of `sums`, whose values it overwrites. Those of a query that saw no key hold anything.
+  void write_result(int64_t row, int64_t head, const Sums& sums) const {
+    const float factor = normalize(row, head, *sums.peaks, *sums.totals, true);
+    float* const values = sums.values;
+    for (int64_t i = 0, width = sums.width; i < width; i += kLanes)
+      store(values + i, factor ? load(values + i) * factor : Vec{});
+    results().write(row, head * plan.value_dim, plan.value_dim, values);
+  }
 };
 
 // Each runs the sequences that take its form.

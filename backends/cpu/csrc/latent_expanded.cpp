@@ -72,7 +72,7 @@ template <class Word> class Worker {
       for (int64_t first = 0; first < count; first += kBlockQueries)
         attend({first, std::min(first + kBlockQueries, count)}, tile);
     }
-    for (int64_t i = 0; i < count; i++) finish(i, first_row + i, job.head);
+    for (int64_t i = 0; i < count; i++) call_.write_result(first_row + i, job.head, sums_.from(i));
   }
 
  private:
@@ -117,13 +117,6 @@ template <class Word> class Worker {
     const Mask mask{first_seen_ + block.first, last_seen_ + block.first, int32_t(tile.first)};
     softmax_.add(queries_.from(0, block.first), block.size(), tile_, by_any.last - tile.first,
                  is_masked ? &mask : nullptr, sums_.from(block.first), tile.first <= first_seen_[block.first], {});
-  }
-
-  void finish(int64_t query, int64_t row, int64_t head) const {
-    const float factor = call_.normalize(row, head, sums_.peaks[query], sums_.totals[query], true);
-    float* const values = sums_.from(query).values;
-    for (int64_t i = 0; i < sums_.width; i += kLanes) store(values + i, factor ? load(values + i) * factor : Vec{});
-    call_.results().write(row, head * plan_.value_dim, plan_.value_dim, values);
   }
 
   const Call& call_;
