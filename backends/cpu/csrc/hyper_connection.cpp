@@ -20,7 +20,8 @@ namespace {
 // A token's streams go through all steps while they are in the cache, so tokens are taken in chunks of about this much.
 constexpr int64_t kThreadBytes = 512 << 10;
 
-template <class T> void update_streams(const Plan& plan, const T* streams, const T* update, const float* gains, T* out) {
+template <class T>
+void update_streams(const Plan& plan, const T* streams, const T* update, const float* gains, T* out) {
   const int64_t count = plan.streams, size = plan.hidden_size;
   for (int64_t j = 0; j < count; j++)
     for (int64_t d = 0; d < size; d += kLanes) {
@@ -91,11 +92,12 @@ HAL_EXPORT int hal_hyper_connection(const Plan* plan, int64_t tokens, void* stre
       T* const current = static_cast<T*>(update ? new_streams : streams) + first * width;
       for_each_row(threads, update ? count : 0, width, [&](int64_t i, int64_t) {
         const int64_t t = first + i;
-        update_streams(*plan, static_cast<const T*>(streams) + t * width,
-                       static_cast<const T*>(update) + t * update_stride, gains + t * gains_stride, current + i * width);
+        const T* const before = static_cast<const T*>(streams) + t * width;
+        const T* const added = static_cast<const T*>(update) + t * update_stride;
+        update_streams(*plan, before, added, gains + t * gains_stride, current + i * width);
       });
-      if (const Status status = linear(plan->weight, {current, plan->dtype, width}, count, {z, kFloat32, rows}, threads))
-        return status;
+      const TokenRows input{current, plan->dtype, width};
+      if (const Status status = linear(plan->weight, input, count, {z, kFloat32, rows}, threads)) return status;
       for_each_row(threads, count, width, [&](int64_t i, int64_t) {
         read_out(*plan, current + i * width, z + i * rows, static_cast<T*>(out) + (first + i) * size,
                  new_gains ? new_gains + (first + i) * plan->gains() : nullptr);

@@ -23,7 +23,8 @@ constexpr int64_t kMostChunkJobs = 256;
 constexpr int64_t kJobHeads = 512;
 // Heads whose products with a tile are made at a time, and stay in L1.
 constexpr int64_t kBlockHeads = 24;
-constexpr int64_t kWorkWorthThreads = 1 << 20;
+// Multiply-adds below which waking threads costs more than it saves.
+constexpr int64_t kWorkWorthThreads = 1 << 19;
 
 struct Call {
   const Plan& plan;
@@ -73,17 +74,15 @@ template <class Word> class Scorer {
     const int64_t dtype = plan_.cache.dtype, rows = job.queries * plan_.heads;
     count_work(rows * keys.size());
     for (int64_t i = 0; i < rows; i++) {
-      const int64_t at = (job.first_row + i / plan_.heads) * call_.q.token_stride + i % plan_.heads * call_.q.head_stride;
-      Elements{static_cast<const char*>(call_.q.data) + at * element_size(dtype), dtype, plan_.head_dim}.write_words(
-          queries_ + i * words_);
+      const void* const head = head_at(call_.q, dtype, job.first_row + i / plan_.heads, i % plan_.heads);
+      Elements{head, dtype, plan_.head_dim}.write_words(queries_ + i * words_);
     }
     const RowTable table = call_.table(job.sequence);
     RowPlace places[kTileKeys];
-    auto locate = [&](int64_t first) {
-      return table.locate(keys & Range{first, first + kTileKeys}, places);
-    };
+    auto locate = [&](int64_t first) { return table.locate(keys & Range{first, first + kTileKeys}, places); };
+    auto find_key = [&](int64_t i, Word* room) { return call_.keys[places[i]].as_words(room); };
     for (int64_t first = keys.first, count = locate(first); count > 0; first += kTileKeys) {
-      pack_columns(count, words_, rows_, keys_, [&](int64_t i, Word* to) { return call_.keys[places[i]].as_words(to); });
+      pack_columns(count, words_, rows_, keys_, find_key);
       const int64_t columns = round_up(count, kLanes);
       count = locate(first + kTileKeys);
       call_.keys.list(places, count, upcoming_);
@@ -102,7 +101,8 @@ template <class Word> class Scorer {
                {products_, kTileKeys}, 0, ahead.part(block.first, block.last, rows));
       for (int64_t query = first / heads; query * heads < block.last; query++) {
         const Range own = block & Range{query * heads, (query + 1) * heads};
-        const float* const weights = call_.weights ? call_.weights + (job.first_row + query) * call_.weights_stride : nullptr;
+        const float* const weights =
+            call_.weights ? call_.weights + (job.first_row + query) * call_.weights_stride : nullptr;
         add_heads(products_ + (own.first - first) * kTileKeys, weights, own - query * heads, columns,
                   scores + query * job.stride());
       }
@@ -173,7 +173,8 @@ template <class Body> void for_each_chunk(const Call& call, int64_t threads, Bod
     const int64_t fit = budget / (call.lists * (sequence.keys / plan.cache.pool_ratio + kTileKeys));
     const int64_t step = std::max<int64_t>(std::min(kJobHeads / plan.heads, fit), 1);
     for (int64_t first = 0; first < sequence.queries; first += step) {
-      const int64_t queries = std::min(step, sequence.queries - first), seen = sequence.keys - sequence.queries + first + 1;
+      const int64_t queries = std::min(step, sequence.queries - first);
+      const int64_t seen = sequence.keys - sequence.queries + first + 1;
       const int64_t rows = (seen + queries - 1) / plan.cache.pool_ratio;
       const int64_t keys = ceil_div(rows, plan.group_size) > plan.top_k ? rows : 0;
       const int64_t lists = queries * call.lists, scores = lists * round_up(keys, kTileKeys);
@@ -215,15 +216,16 @@ template <class Word> Status run(const Call& call, int64_t threads) {
       const Range own{tiles * task / tasks, tiles * (task + 1) / tasks};
       for (const Job* job = find_job(jobs, count, &Job::first_tile, own.first); job->first_tile < own.last; job++) {
         const Range part = (own & Range{job->first_tile, job[1].first_tile}) - job->first_tile;
-        if (part.size() > 0)
-          scorer.run(*job, {part.first * kTileKeys, std::min(part.last * kTileKeys, job->keys)}, scores + job->first_score);
+        const Range keys{part.first * kTileKeys, std::min(part.last * kTileKeys, job->keys)};
+        if (keys.size() > 0) scorer.run(*job, keys, scores + job->first_score);
       }
     });
     parallel_for(team, jobs[count].first_list, [&](int64_t index, int64_t) {
       const Job& job = *find_job(jobs, count, &Job::first_list, index);
       const int64_t list = index - job.first_list;
-      choose(call.plan, job.keys ? scores + job.first_score + list * job.stride() : nullptr,
-             job.first_seen + list / call.lists, call.out + (job.first_row * call.lists + list) * call.plan.num_indices);
+      float* const own = job.keys ? scores + job.first_score + list * job.stride() : nullptr;
+      int32_t* const out = call.out + (job.first_row * call.lists + list) * call.plan.num_indices;
+      choose(call.plan, own, job.first_seen + list / call.lists, out);
     });
   });
   return kOk;

@@ -75,7 +75,8 @@ HAL_EXPORT int hal_latent_attention(const Plan* plan, int64_t tokens, const void
   const Heads queries{q, q_row, q_column};
   const Scratch<bool> expands(sequences);
   if (!expands) return kOutOfMemory;
-  const Call call{*plan, batch, HAL_CACHE, block_table, table_width, queries, indices, indices_stride, out, lse, expands};
+  const Call call{*plan, batch, HAL_CACHE, block_table, table_width,
+                  queries, indices, indices_stride, out, lse, expands};
   if (const int status = check(call)) return status;
   for (int64_t i = 0; i < sequences; i++) expands[i] = should_expand(call, batch[i]);
   const int64_t row_bytes = plan->heads * plan->value_dim * element_size(plan->cache.dtype);

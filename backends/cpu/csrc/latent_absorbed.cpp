@@ -12,7 +12,7 @@ constexpr int64_t kMostJobHeads = 128;
 // A task with fewer keys spends too long on packing its queries and merging its sums, so heads are shared out instead.
 constexpr int64_t kFewestTaskKeys = 256;
 constexpr int64_t kChunkBytes = 16 << 20;
-// The keys' up-projection is packed this many rows at a time. Few stay in L1, and more save reloading many tokens' sums.
+// The keys' up-projection is packed this many rows at a time. Few stay in L1; more save reloading the sums.
 constexpr int64_t up_rows(int64_t tokens) { return tokens <= 4 ? 16 : 64; }
 
 struct Token {

@@ -43,8 +43,8 @@ struct Call {
   }
 
   Elements query(int64_t row, int64_t head, int64_t first, int64_t size) const {
-    const int64_t dtype = plan.cache.dtype, index = row * q.token_stride + head * q.head_stride + first;
-    return {static_cast<const char*>(q.data) + index * element_size(dtype), dtype, size};
+    const int64_t dtype = plan.cache.dtype;
+    return {head_at(q, dtype, row, head) + first * element_size(dtype), dtype, size};
   }
   TokenRows results() const { return {out, plan.cache.dtype, plan.heads * plan.value_dim}; }
   int64_t first_up_row(int64_t head) const { return head * (plan.head_dim + plan.value_dim); }

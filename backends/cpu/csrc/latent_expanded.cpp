@@ -134,7 +134,10 @@ template <class Word> class Worker {
 
 template <class Word> Status run(const Call& call, int64_t threads) {
   int64_t count = 0, most_queries = 0;
-  for_each_job(call, threads, [&](const Job& job) { count++, most_queries = std::max(most_queries, job.tokens.size()); });
+  for_each_job(call, threads, [&](const Job& job) {
+    count++;
+    most_queries = std::max(most_queries, job.tokens.size());
+  });
   if (!count) return kOk;
   Arena sizes;
   Worker<Word>(call, sizes, most_queries);

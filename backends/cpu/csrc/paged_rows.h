@@ -16,6 +16,10 @@ struct RowForm {
   int64_t block_rows() const { return ceil_div(block_size, pool_ratio); }
 };
 
+inline const char* head_at(const Heads& x, int64_t dtype, int64_t token, int64_t head) {
+  return static_cast<const char*>(x.data) + (token * x.token_stride + head * x.head_stride) * element_size(dtype);
+}
+
 struct RowPlace {
   int64_t block, offset;
 };
@@ -36,7 +40,8 @@ class RowTable {
   int64_t locate(Range rows, RowPlace* places) const {
     for (int64_t row = rows.first; row < rows.last;) {
       RowPlace place = (*this)[row];
-      for (const int64_t end = std::min(end_of_block(row), rows.last); row < end; row++, place.offset++) *places++ = place;
+      const int64_t end = std::min(end_of_block(row), rows.last);
+      for (; row < end; row++, place.offset++) *places++ = place;
     }
     return std::max<int64_t>(rows.size(), 0);
   }

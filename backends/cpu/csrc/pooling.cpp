@@ -102,7 +102,8 @@ HAL_EXPORT int hal_pooling(const Plan* plan, int64_t tokens, void* values, int64
     if (!call.is_run(i)) continue;
     if (state_slots[i] >= capacity) return refuse(kBadStateSlot, i);
     order[running++] = i;
-    for (int64_t length = round_up(batch[i].keys - batch[i].queries + 1, ratio); length <= batch[i].keys; length += ratio)
+    const int64_t prefix = batch[i].keys - batch[i].queries;
+    for (int64_t length = round_up(prefix + 1, ratio); length <= batch[i].keys; length += ratio)
       ends[groups++] = {i, length};
   }
   std::sort(+order, order + running, [&](int64_t i, int64_t j) { return state_slots[i] < state_slots[j]; });
