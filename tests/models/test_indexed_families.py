@@ -89,6 +89,8 @@ def test_minimax_m3_is_read_under_its_published_names():
     [
         ("minimax_m3_vl", {"num_key_value_heads": 4}, "2 index heads; expected one for each of 4 KV heads"),
         ("minimax_m3_vl", {"moe_layer_freq": 1}, "moe_layer_freq is 1; expected a flag for each layer"),
+        ("glm_moe_dsa", {"num_hidden_layers": 1, "indexer_types": ["shared"]}, "no layer before it has an indexer"),
+        ("glm_moe_dsa", {"num_hidden_layers": 1, "indexer_types": ["own"]}, "indexer_types holds 'own'"),
         ("qwen4", {"indexer_head_dim": 8}, "index heads are 8 wide; expected at least RoPE's 16"),
         ("qwen4", {"indexer_budget": 2}, "keeps 2 tokens; expected a group, 3"),
         ("qwen4_moe", {"eos_token_id": None}, "no eos_token_id"),
