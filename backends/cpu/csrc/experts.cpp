@@ -19,12 +19,15 @@ struct Segment {
   int64_t expert, begin, count;
 };
 
+HAL_INLINE Vec capped(Vec x, float cap) { return cap * tanh(x * (1.0f / cap)); }
+
 HAL_INLINE Vec activate(const Experts& experts, Vec gate) {
   switch (experts.activation) {
     case kSilu: return silu(gate);
     case kGelu: return gate * normal_cdf(gate);
     case kGeluTanh: return gate * sigmoid(1.5957691216f * gate * fma(gate * gate, splat(0.044715f), splat(1.0f)));
     case kRelu2: return max(Vec{}, gate) * max(Vec{}, gate);
+    case kSitu: return capped(gate, float(experts.gate_cap)) * sigmoid(gate);
     default: return gate * sigmoid(float(experts.alpha) * gate);
   }
 }
@@ -34,7 +37,8 @@ void activate_row(const Experts& experts, const float* gates, const float* ups, 
   const Vec limit = splat(float(experts.limit)), up_offset = splat(experts.activation == kGptOss ? 1.0f : 0.0f);
   for (int64_t i = 0; i < count; i += kLanes) {
     Vec y = activate(experts, min(limit, load(gates + i)));
-    if (ups) y *= max(-limit, min(limit, load(ups + i))) + up_offset;
+    if (experts.activation == kSitu) y *= capped(load(ups + i), float(experts.up_cap));
+    else if (ups) y *= max(-limit, min(limit, load(ups + i))) + up_offset;
     store(out + i, y, count - i);
   }
 }

@@ -5,7 +5,7 @@
 
 namespace hal {
 
-enum Activation : int64_t { kSilu = 0, kGelu = 1, kGeluTanh = 2, kRelu2 = 3, kGptOss = 4 };
+enum Activation : int64_t { kSilu = 0, kGelu = 1, kGeluTanh = 2, kRelu2 = 3, kGptOss = 4, kSitu = 5 };
 
 // Mirrored by Experts in _plans.py.
 struct Experts {
@@ -13,6 +13,7 @@ struct Experts {
   const int32_t* expert_map;  // [experts]: global id to local, or null
   int64_t experts, local_experts, top_k, activation, weight_input;
   double limit, alpha;        // the limit is infinite if there is none
+  double gate_cap, up_cap;    // of situ
 
   // Floats of scratch that `add_experts` needs for each token.
   int64_t scratch_floats() const { return (w13.smooth ? top_k : 1) * w13.input_floats() + top_k * w2.input_floats(); }

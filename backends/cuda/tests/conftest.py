@@ -58,6 +58,7 @@ def latent_qkv(attending, **options):
 
 
 LAST_EIGHT = hal.RopeSpec(rotary_dim=8, pairing="adjacent")
+MARKS = {"max_drafts": 3, "saves_state": True}
 SMOOTH = hal.QuantSpec(scheme="w8a8", smooth=True)
 FP8_BOTH = hal.QuantSpec("fp8_group", activations="fp8")
 GATED_SHARED = hal.SharedExpertSpec(intermediate_size=24, has_gate=True)
@@ -136,6 +137,12 @@ CASES = {
     "pooling": (hal.PoolingSpec(24, 2, BF16, overlap=True, normed=True, rope=LAST_EIGHT, rotates_last=True), [-3, 7]),
     "pooling in steps": (hal.PoolingSpec(600, 6, FP32), [-2]),
     "hyper-connection": (hal.HyperConnectionSpec(150, 3, BF16), [2]),
+    "delta net with marks": (hal.DeltaNetSpec(1, 2, 24, 40, FP16, **MARKS), [-3, 90]),
+    "kda": (hal.DeltaNetSpec(1, 2, 24, 40, BF16, decay_per_channel=True, decay_bound=-5.0, **MARKS), [-3, 9, 90]),
+    "mamba2": (hal.Mamba2Spec(4, 40, 2, 24, FP16, **MARKS), [-3, 9]),
+    "float32 mamba2": (hal.Mamba2Spec(2, 8, 1, 8, FP32), [50]),
+    "norm in groups": (hal.NormSpec(60, BF16, gated=True, gate_first=True, num_groups=3), [5]),
+    "situ": (experts(activation="situ"), [6]),
     # Triton turns an integer argument of 1 into a constant, which has fewer methods.
     "one expert of size 1": (hal.MoESpec(router(1, 1), experts(1, 1, 1, 1, quant="w8a8"), shared=1), [1, 2]),
     "norm of size 1": (hal.NormSpec(1, FP32), [1]),

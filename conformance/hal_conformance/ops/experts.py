@@ -104,13 +104,18 @@ SUITE = ExpertsSuite()
 def pick_experts(pick: Picker, experts: int, top_k: int, shared_quant: hal.QuantSpec | None = None) -> hal.ExpertsSpec:
     quant = pick_quant(pick)
     kind, local = pick.option("activation"), None
-    gated = pick.option("gated") or kind == "gpt_oss"
+    gated = pick.option("gated") or kind in ("gpt_oss", "situ")
     if pick.option("has_expert_map"):
         local = pick.size("num_local_experts", experts - experts // 3, lambda count: count <= experts)
     activation = hal.ActivationSpec(
         kind=kind,
-        limit=pick.free("limit", 1.25, 0.75) if gated and pick.option("clamped") else None,
+        limit=pick.free("limit", 1.25, 0.75) if gated and kind != "situ" and pick.option("clamped") else None,
         alpha=pick.free("alpha", 1.702, 1.0) if kind == "gpt_oss" else 1.702,
+        **(
+            {"gate_cap": pick.free("gate_cap", 4.0, 0.5), "up_cap": pick.free("up_cap", 25.0, 1.5)}
+            if kind == "situ"
+            else {}
+        ),
     )
     return hal.ExpertsSpec(
         num_experts=experts,

@@ -82,6 +82,9 @@ def activate(h: Tensor, activation: ActivationSpec, gated: bool) -> Tensor:
         gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
     if up is not None and activation.kind == "gpt_oss":
         return (up + 1) * gate * torch.sigmoid(activation.alpha * gate)
+    if up is not None and activation.kind == "situ":
+        caps = activation.gate_cap, activation.up_cap
+        return caps[0] * torch.tanh(gate / caps[0]) * gate.sigmoid() * (caps[1] * torch.tanh(up / caps[1]))
     if activation.kind == "silu":
         gate = F.silu(gate)
     elif activation.kind == "relu2":

@@ -31,12 +31,15 @@ class ActivationSpec(Model):
     """f(gate) * up, or f(up) for ungated experts. Also given by name; "gpt_oss" by name has that model's limit of 7.
 
     With a limit L, gates are first clamped above at L and ups to [-L, L]: silu with a limit is DeepSeek-V4's clamped
-    SwiGLU. gpt_oss is (up + 1) * gate * sigmoid(alpha * gate).
+    SwiGLU. gpt_oss is (up + 1) * gate * sigmoid(alpha * gate). situ, Kimi K3's, is
+    cap(gate, gate_cap) * sigmoid(gate) * cap(up, up_cap), where cap(x, c) is c * tanh(x / c); it takes no limit.
     """
 
-    kind: Literal["silu", "gelu", "gelu_tanh", "relu2", "gpt_oss"]
+    kind: Literal["silu", "gelu", "gelu_tanh", "relu2", "gpt_oss", "situ"]
     limit: Positive | None = None
     alpha: Positive = 1.702
+    gate_cap: Positive = 4.0
+    up_cap: Positive = 25.0
 
     @model_validator(mode="before")
     @classmethod
@@ -55,7 +58,7 @@ class ExpertsSpec(Spec["Experts"]):
     sizes = ("num_experts", "num_local_experts", "top_k", "hidden_size", "intermediate_size", "max_tokens")
     options: ClassVar[Options] = {
         "dtype": DTYPE,
-        "activation": Option("silu", ("silu", "gelu", "gelu_tanh", "relu2", "gpt_oss")),
+        "activation": Option("silu", ("silu", "gelu", "gelu_tanh", "relu2", "gpt_oss", "situ"), added={"situ": 2}),
         "clamped": FLAG,
         "gated": Option(True, (True, False)),
         "weight_input": FLAG,
@@ -63,7 +66,7 @@ class ExpertsSpec(Spec["Experts"]):
         "has_expert_map": FLAG,
         **QUANT_OPTIONS,
     }
-    free = ("activation.alpha",)
+    free = ("activation.alpha", "activation.gate_cap", "activation.up_cap")
 
     num_experts: Count
     top_k: Count
@@ -85,6 +88,8 @@ class ExpertsSpec(Spec["Experts"]):
             raise ValueError(f"num_local_experts is {self.num_local_experts}; expected at most {self.num_experts}")
         if not self.gated and (self.activation.kind == "gpt_oss" or self.activation.limit):
             raise ValueError("gated is False; the gpt_oss activation and a limit both need a gate")
+        if self.activation.kind == "situ" and (self.activation.limit or not self.gated):
+            raise ValueError("the situ activation needs a gate, and takes no limit")
         return self
 
     def traits(self) -> dict[str, Scalar]:

@@ -120,4 +120,6 @@ def _plan_experts(kernel: Planned, spec: hal.ExpertsSpec, prefix: str = "") -> _
         weight_input=spec.weight_input,
         limit=spec.activation.limit or math.inf,
         alpha=spec.activation.alpha,
+        gate_cap=spec.activation.gate_cap,
+        up_cap=spec.activation.up_cap,
     )

@@ -8,7 +8,7 @@ from typing import Any
 # For what tensors hold as bytes. The other dtypes are in DTYPE_CODES.
 BYTE_CODES = {"e4m3": 4, "e2m1": 5, "uint4": 6, "e8m0": 7, "uint8": 8}
 SCORING_CODES = {"softmax": 0, "sigmoid": 1, "sqrt_softplus": 2}
-ACTIVATION_CODES = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "relu2": 3, "gpt_oss": 4}
+ACTIVATION_CODES = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "relu2": 3, "gpt_oss": 4, "situ": 5}
 
 
 def _each(kind: type, names: str) -> list[tuple[str, Any]]:
@@ -40,7 +40,7 @@ class Experts(Structure):
         *_each(Matrix, "w13 w2"),
         *_each(c_void_p, "expert_map"),
         *_each(c_int64, "experts local_experts top_k activation weight_input"),
-        *_each(c_double, "limit alpha"),
+        *_each(c_double, "limit alpha gate_cap up_cap"),
     )
 
 

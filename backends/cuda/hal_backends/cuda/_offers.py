@@ -11,6 +11,8 @@ _EXPERT_COUNT = Limit(maximum=4096, note=_IN_REGISTERS)
 _SUMMED_SIZE = Limit(maximum=131072, note="int8 products are summed in int32")
 _HEADS = Limit(maximum=16384, note="heads are a grid axis")
 _HEAD_SIZE = Limit(maximum=256, note="a tile holds whole heads")
+_RECURRENT_HEADS = Limit(maximum=4096, note="offsets within a chunk have 32 bits")
+_CONV_SIZE = Limit(maximum=17, note="the convolution's state fits one tile")
 _FEW_TOKENS = (1, 4)  # where the low-latency expert path ends, which depends on experts per choice
 
 
@@ -29,13 +31,11 @@ def offers(capability: int) -> list[Offer]:
     moe |= {"shared_size": _SUMMED_SIZE, "shared_activations": inputs["activations"]}
     moe["expert_parallel"] = one_of(False, note="the composed kernel runs the exchange around the Triton experts")
     qkv = all_options(hal.QKVSpec) | paged | {"projected": one_of(True), "output_gate": one_of(False)}
-    norm = all_options(hal.NormSpec) | {"size": Limit(maximum=32768, note=_IN_REGISTERS)}
-    delta_net = all_options(hal.DeltaNetSpec) | {
-        "key_dim": _HEAD_SIZE,
-        "value_dim": _HEAD_SIZE,
-        "num_value_heads": Limit(maximum=4096, note="offsets within a chunk have 32 bits"),
-        "conv_size": Limit(maximum=17, note="the convolution's state fits one tile"),
-    }
+    norm = all_options(hal.NormSpec, revision=2) | {"size": Limit(maximum=32768, note=_IN_REGISTERS)}
+    delta_net = all_options(hal.DeltaNetSpec, revision=2) | {"key_dim": _HEAD_SIZE, "value_dim": _HEAD_SIZE}
+    delta_net |= {"num_value_heads": _RECURRENT_HEADS, "conv_size": _CONV_SIZE}
+    mamba = all_options(hal.Mamba2Spec, revision=2) | {"state_size": _HEAD_SIZE, "head_dim": _HEAD_SIZE}
+    mamba |= {"num_heads": _RECURRENT_HEADS, "conv_size": _CONV_SIZE}
     cublas = {"dtype": one_of("bfloat16", "float16"), "has_bias": one_of(False, True)}
     router = all_options(hal.RouterSpec) | {"num_experts": _EXPERT_COUNT}
     linear = all_options(hal.LinearSpec, revision=2) | inputs | {"in_features": _SUMMED_SIZE}
@@ -50,6 +50,7 @@ def offers(capability: int) -> list[Offer]:
         _ops.Attention.declare("triton", all_options(hal.AttentionSpec) | paged, graph="any"),
         _ops.QKV.declare("triton", qkv, graph="any", batch_invariant=True),
         _ops.DeltaNet.declare("triton", delta_net, graph="any"),
+        _ops.Mamba2.declare("triton", mamba, graph="any"),
         *_latent_offers(),
     ]
 

@@ -75,6 +75,8 @@ class _OnGpu(vendor.Kernel[Any]):
         activation = Activation(
             kind, spec.gated, spec.activation.limit, spec.activation.alpha if kind == "gpt_oss" else None
         )
+        if kind == "situ":
+            activation = activation._replace(limit=spec.activation.up_cap, alpha=spec.activation.gate_cap)
         up, down = self.matrices("w13", "b13", spec.quant), self.matrices("w2", "b2", spec.quant)
         routed = Experts(up, down, activation, spec.num_experts, self.tensors.get("expert_map"), spec.weight_input)
         side: experts.Shared | None = None
@@ -160,8 +162,8 @@ class Norm(_OnGpu, vendor.NormKernel):
     def prepare(self) -> None:
         from ._kernels.norm import normalize
 
-        spec = self.spec
-        self._run = partial(normalize, self.gpu, eps=spec.eps, offset=spec.offset, input_scale=spec.input_scale)
+        fields = ("eps", "offset", "input_scale", "gate_activation", "gate_first", "num_groups")
+        self._run = partial(normalize, self.gpu, **{name: getattr(self.spec, name) for name in fields})
 
     def __call__(self, x: Tensor, residual: Tensor | None, gate: Tensor | None) -> Tensor | tuple[Tensor, Tensor]:
         normed, total = self._run(x, self.tensors["weight"], residual, gate)
@@ -216,24 +218,48 @@ class QKV(_OnGpu, vendor.QKVKernel):
         return self._run(x, _tensors(cache), batch.slots, batch.positions)
 
 
-class DeltaNet(_OnGpu, vendor.DeltaNetKernel):
+class _Recurrent(_OnGpu):
+    def _use(self, **options: Any) -> None:
+        from ._kernels import recurrent
+
+        tensors, self._kernels = self.tensors, recurrent
+        vectors = tensors.get("conv_bias"), tensors["a_log"], tensors["dt_bias"], tensors.get("skip")
+        taps, key_heads = tensors["conv_weight"].T.contiguous(), self.spec.state_sizes.key_heads
+        self._weights = recurrent.Weights(taps, *vectors, key_heads, **options)
+
+    def commit(self, state: hal.RecurrentState, batch: hal.Batch, accepted: Tensor) -> None:
+        assert batch.state_slots is not None
+        sequences = self._kernels.Sequences(batch.query_start, batch.kv_lens, batch.state_slots)
+        self._kernels.commit(self.gpu, state, sequences, accepted, self._weights)
+
+    def _advance(
+        self, x: Tensor, a: Tensor, b: Tensor | None, state: hal.RecurrentState, batch: hal.Batch, **marks: Tensor
+    ) -> Tensor:
+        assert batch.state_slots is not None
+        sequences = self._kernels.Sequences(_query_start(batch), batch.kv_lens, batch.state_slots, **marks)
+        return self._kernels.advance(self.gpu, x, a, b, state, sequences, self._weights)
+
+
+class DeltaNet(_Recurrent, vendor.DeltaNetKernel):
     state_layout = "value_major"  # decode sums over keys, which then stays within a warp
 
     def prepare(self) -> None:
-        from ._kernels.delta_net import DeltaWeights, delta_net
-
-        taps, a_log, dt_bias = (
-            self.tensors["conv_weight"].T.contiguous(),
-            self.tensors["a_log"],
-            self.tensors["dt_bias"],
-        )
-        self._run = partial(delta_net, self.gpu, weights=DeltaWeights(taps, a_log, dt_bias, self.spec.num_key_heads))
+        self._use(per_channel=self.spec.decay_per_channel, bound=self.spec.decay_bound)
 
     def __call__(
         self, qkv: Tensor, a: Tensor, b: Tensor, state: hal.RecurrentState, batch: hal.Batch, **marks: Tensor
     ) -> Tensor:
-        assert batch.state_slots is not None
-        return self._run(qkv, a, b, state.conv, state.recurrent, _query_start(batch), batch.kv_lens, batch.state_slots)
+        return self._advance(qkv, a, b, state, batch, **marks)
+
+
+class Mamba2(_Recurrent, vendor.Mamba2Kernel):
+    state_layout = "value_major"
+
+    def prepare(self) -> None:
+        self._use()
+
+    def __call__(self, xbc: Tensor, dt: Tensor, state: hal.RecurrentState, batch: hal.Batch, **marks: Tensor) -> Tensor:
+        return self._advance(xbc, dt, None, state, batch, **marks)
 
 
 def _tensors(cache: hal.KVCache) -> Cache:

@@ -48,5 +48,8 @@ def activate(spec: hal.ExpertsSpec, h: Tensor) -> Tensor:
             return gate * (1 + (math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)).tanh()) / 2 * up
         case "relu2":
             return gate.clamp(min=0) ** 2 * up
+        case "situ":
+            gate_cap, up_cap = activation.gate_cap, activation.up_cap
+            return gate_cap * (gate / gate_cap).tanh() * gate.sigmoid() * up_cap * (up / up_cap).tanh()
         case "gpt_oss":
             return (up + 1) * gate * (activation.alpha * gate).sigmoid()

@@ -13,7 +13,7 @@ from .._cache import Cache
 from .._gpu import Gpu
 from .._tiles import RESIDENT, Attention, cdiv, power_of_two
 from .cache import get, head_scale
-from .common import Block, Blocks, Pointer, Scalar, count_tiles, dense_last, dot, find_tile
+from .common import Block, Blocks, Pointer, Scalar, count_tiles, dense_last, dot, find_tile, tanh
 
 _MOST_SPLITS = 64
 _CACHE_CODES = {torch.uint8: "e4m3", torch.int8: "int8"}
@@ -59,7 +59,7 @@ def _attend_range(
         if softcap is None:
             unit = scale * _LOG2_E  # positive, so it can wait and fuse with the subtraction
         else:
-            scores, unit = _tanh(scores * (scale / softcap)), softcap * _LOG2_E
+            scores, unit = tanh(scores * (scale / softcap)), softcap * _LOG2_E
         if MASKED:
             visible = key[None, :] <= tl.minimum(newest, end_key - 1)[:, None]
             if window is not None:
@@ -74,13 +74,6 @@ def _attend_range(
         values = get(v, v_scale, page, slot[:, None], kv_head, used, V_STRIDES, HEAD, q.shape[1], q.dtype)
         acc = dot(weights.to(values.dtype), values, acc * decay[:, None])
     return acc, peak, total
-
-
-@triton.jit
-def _tanh(x: Block) -> Block:
-    # Near 0 the quotient cancels, and the cap would multiply its error.
-    series = x * (1.0 + x * x * (x * x * (2.0 / 15.0 - 17.0 / 315.0 * x * x) - 1.0 / 3.0))
-    return tl.where(tl.abs(x) < 0.2, series, 1.0 - 2.0 / (tl.exp(2.0 * x) + 1.0))
 
 
 @triton.jit(do_not_specialize=["tokens", "sequences", "table_stride", "capacity", "pages", "usual_splits"])

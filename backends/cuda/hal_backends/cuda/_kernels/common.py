@@ -31,6 +31,13 @@ def sigmoid(x: Block) -> Block:
 
 
 @triton.jit
+def tanh(x: Block) -> Block:
+    # Near 0 the quotient cancels, and the cap would multiply its error.
+    series = x * (1.0 + x * x * (x * x * (2.0 / 15.0 - 17.0 / 315.0 * x * x) - 1.0 / 3.0))
+    return tl.where(tl.abs(x) < 0.2, series, 1.0 - 2.0 / (tl.exp(2.0 * x) + 1.0))
+
+
+@triton.jit
 def softplus(x: Block) -> Block:
     small = tl.exp(-tl.abs(x))
     rounded = 1.0 + small

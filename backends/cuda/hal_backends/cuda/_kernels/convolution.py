@@ -1,25 +1,17 @@
-"""The delta net's causal depthwise convolution and SiLU, with its state of earlier inputs."""
+"""The recurrent mixers' causal depthwise convolution and SiLU, with its state of earlier inputs."""
 
 import torch
 import triton
 import triton.language as tl
 
+import hal
+
 from .._gpu import Gpu
 from .._tiles import cdiv, power_of_two
 from .common import Block, Pointer, Scalar, count_tiles, find_tile, sigmoid
+from .recurrent_common import Sequences, Weights, save_of, settled_tokens, state_of
 
 _ROWS = 16  # at least conv_size - 1, so that only a sequence's first tile reads its state
-
-
-@triton.jit
-def state_of(
-    sequence: Scalar, query_len: Scalar, kv_lens: Pointer, slots: Pointer, sequences: Scalar, slot_count: Scalar
-) -> tuple[Scalar, Scalar, Scalar]:
-    """A sequence's slot, whether to read the state in it, and whether to write it."""
-    slot = tl.load(slots + sequence, mask=sequence < sequences, other=-1)
-    kv_len = tl.load(kv_lens + sequence, mask=sequence < sequences, other=0)
-    keeps = (slot >= 0) & (slot < slot_count) & (kv_len > 0) & (query_len > 0)
-    return slot.to(tl.int64), keeps & (kv_len > query_len), keeps
 
 
 @triton.jit
@@ -37,10 +29,15 @@ def _inputs_at(
 def _convolve(
     x: Pointer,
     taps: Pointer,
+    bias: Pointer,
     state: Pointer,
+    kept: Pointer,
     query_start: Pointer,
     kv_lens: Pointer,
     slots: Pointer,
+    drafts: Pointer,
+    save_lens: Pointer,
+    save_slots: Pointer,
     out: Pointer,
     tokens: Scalar,
     sequences: Scalar,
@@ -51,6 +48,7 @@ def _convolve(
     step_stride: Scalar,
     channel_stride: Scalar,
     SIZE: tl.constexpr,
+    DRAFTS: tl.constexpr,
     HISTORY: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -77,37 +75,82 @@ def _convolve(
     )
 
     y = tl.zeros((ROWS, COLUMNS), tl.float32)
+    if bias is not None:
+        y += tl.load(bias + channel, mask=channel < channels, other=0.0)
     for tap in tl.static_range(SIZE):
         weight = tl.load(taps + tap * channels + channel, mask=channel < channels, other=0.0)
         y += weight * _inputs_at(row + (tap + 1 - SIZE), inside, inputs, x_stride, past, step_stride, resumes)
     tl.store(out + (first_token + row) * channels + channel, (y * sigmoid(y)).to(out.dtype.element_ty), mask=inside)
 
+    settled, _ = settled_tokens(sequence, query_len, drafts, sequences, DRAFTS)
+    if drafts is not None:
+        is_draft = inside & keeps & (row >= settled)
+        values = tl.load(inputs + row.to(tl.int64) * x_stride, mask=is_draft)
+        tl.store(kept + (slot * DRAFTS + row - settled) * channels + channel, values, mask=is_draft)
     if SIZE > 1:  # noqa: SIM102 (the first test is made at compile time)
         if keeps & (first_row == 0):
             back = tl.arange(0, HISTORY)[:, None] + (1 - SIZE)
-            kept = (back < 0) & (channel < channels)
-            latest = _inputs_at(query_len + back, kept, inputs, x_stride, past, step_stride, resumes)
+            held, cells = (back < 0) & (channel < channels), past + back.to(tl.int64) * step_stride
+            if save_lens is not None:
+                saved, to = save_of(sequence, query_len, settled, kv_lens, save_lens, save_slots, sequences, slot_count)
+                then = _inputs_at(saved + 1 + back, held, inputs, x_stride, past, step_stride, resumes)
+                tl.store(cells + (to - slot) * slot_stride, then.to(state.dtype.element_ty), mask=held & (saved >= 0))
+            latest = _inputs_at(settled + back, held, inputs, x_stride, past, step_stride, resumes)
             tl.debug_barrier()  # other threads may still be reading the state that this overwrites
-            tl.store(past + back.to(tl.int64) * step_stride, latest.to(state.dtype.element_ty), mask=kept)
+            tl.store(cells, latest.to(state.dtype.element_ty), mask=held)
 
 
-def convolve(
-    gpu: Gpu,
-    x: torch.Tensor,
-    taps: torch.Tensor,
-    state: torch.Tensor,
-    query_start: torch.Tensor | None,
-    kv_lens: torch.Tensor,
-    slots: torch.Tensor,
-) -> torch.Tensor:
-    """`taps` is [size, channels], oldest first. `state` is [slots, size - 1, channels], and is updated."""
-    (tokens, channels), size = x.shape, len(taps)
+@triton.jit(do_not_specialize=["sequences", "slot_count"])
+def _commit_inputs(
+    state: Pointer,
+    kept: Pointer,
+    query_start: Pointer,
+    kv_lens: Pointer,
+    slots: Pointer,
+    accepted: Pointer,
+    sequences: Scalar,
+    slot_count: Scalar,
+    channels: Scalar,
+    REACH: tl.constexpr,
+    DRAFTS: tl.constexpr,
+    HISTORY: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    sequence = tl.program_id(0)
+    query_len = tl.load(query_start + sequence + 1) - tl.load(query_start + sequence)
+    slot, _, keeps = state_of(sequence, query_len, kv_lens, slots, sequences, slot_count)
+    count = tl.where(keeps, tl.minimum(tl.load(accepted + sequence), DRAFTS), 0)
+    if count <= 0:
+        return
+    channel = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    back = tl.arange(0, HISTORY)[:, None] - REACH
+    held, past = (back < 0) & (channel < channels), state + (slot + 1) * REACH * channels + channel
+    latest = _inputs_at(count + back, held, kept + slot * DRAFTS * channels + channel, channels, past, channels, keeps)
+    tl.debug_barrier()  # as in `_convolve`
+    tl.store(past + back.to(tl.int64) * channels, latest.to(state.dtype.element_ty), mask=held)
+
+
+def convolve(gpu: Gpu, x: torch.Tensor, state: hal.RecurrentState, batch: Sequences, weights: Weights) -> torch.Tensor:
+    """Updates the state's inputs, and keeps those of drafts."""
+    (tokens, channels), size, sequences, kept = x.shape, len(weights.taps), len(batch.kv_lens), state.draft_inputs
     out = gpu.empty(tokens, channels, dtype=x.dtype)
-    rows, columns = (1, 512) if query_start is None else (_ROWS, 128)
-    tiles = tokens if query_start is None else count_tiles(tokens, len(kv_lens), 1, rows)
+    rows, columns = (1, 512) if batch.query_start is None else (_ROWS, 128)
+    tiles = tokens if batch.query_start is None else count_tiles(tokens, sequences, 1, rows)
     gpu.launch(
-        _convolve, (tiles, cdiv(channels, columns)), x, taps, state, query_start, kv_lens, slots, out,
-        tokens, len(kv_lens), len(state), channels, x.stride(0), *state.stride(),
-        SIZE=size, HISTORY=power_of_two(size - 1), ROWS=rows, COLUMNS=columns, num_warps=2 if rows == 1 else 4,
+        _convolve, (tiles, cdiv(channels, columns)), x, weights.taps, weights.conv_bias, state.conv, kept, *batch, out,
+        tokens, sequences, state.num_slots, channels, x.stride(0), *state.conv.stride(),
+        SIZE=size, DRAFTS=0 if kept is None else kept.shape[1], HISTORY=power_of_two(size - 1),
+        ROWS=rows, COLUMNS=columns, num_warps=2 if rows == 1 else 4,
     )  # fmt: skip
     return out
+
+
+def commit_inputs(gpu: Gpu, state: hal.RecurrentState, batch: Sequences, accepted: torch.Tensor) -> None:
+    assert state.draft_inputs is not None
+    slot_count, reach, channels = state.conv.shape
+    if reach:
+        gpu.launch(
+            _commit_inputs, (len(accepted), cdiv(channels, 512)), state.conv, state.draft_inputs, *batch[:3], accepted,
+            len(accepted), slot_count, channels,
+            REACH=reach, DRAFTS=state.draft_inputs.shape[1], HISTORY=power_of_two(reach), COLUMNS=512, num_warps=2,
+        )  # fmt: skip

@@ -10,7 +10,7 @@ from hal.vendor import Matrix
 
 from .._gpu import Gpu
 from .._tiles import FP8_INPUTS, Chip, Gemm, Tile, cdiv, power_of_two
-from .common import Block, Pointer, Scalar, local_expert
+from .common import Block, Pointer, Scalar, local_expert, tanh
 from .multiply import block_row, describe_weights, multiply, multiply_codes, multiply_described, weights_of
 from .quantize import quantize, quantize_runs
 from .sort import Sorted
@@ -36,8 +36,8 @@ def _arithmetic(matrices: Matrix) -> str | None:
 class Activation(NamedTuple):
     kind: str | None = None
     gated: bool = False
-    limit: float | None = None
-    alpha: float | None = None
+    limit: float | None = None  # for situ, the cap of ups
+    alpha: float | None = None  # for situ, the cap of gates
 
 
 class Pairs(NamedTuple):
@@ -68,13 +68,17 @@ def _activate(x: Block, limit: Scalar, alpha: Scalar, KIND: tl.constexpr, GATED:
     gate = x
     if GATED:
         gate, up = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
-        if limit is not None:
+        if KIND == "situ":
+            up = limit * tanh(up / limit)
+        elif limit is not None:
             gate = tl.where(gate > limit, limit, gate)
             up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
     if KIND == "silu":
         y = gate * _quick_sigmoid(gate)
     elif KIND == "gpt_oss":
         y = gate * _quick_sigmoid(alpha * gate)
+    elif KIND == "situ":
+        y = alpha * tanh(gate / alpha) * _quick_sigmoid(gate)
     elif KIND == "gelu":
         y = 0.5 * gate * (1.0 + tl.erf(gate * 0.7071067811865476))
     elif KIND == "gelu_tanh":  # 1 + tanh(u) is 2 sigmoid(2u)
