@@ -69,6 +69,7 @@ class Call:
     keywords: dict[str, Any] = field(default_factory=dict)  # the op's arguments that are no tensors
     offsets: dict[str, int] = field(default_factory=dict)  # added to these inputs, for an enlarged build
     cancels: bool = False  # large terms cancel exactly, so jitter would overstate what rounding can do
+    repeats: bool = False  # its rows are one token, so their roundings agree and add up
     holds_state: bool = False  # the state must keep its own dtype's precision
     same_bits_as: tuple[Call, int] | None = None  # its rows are those of another call, from this row on
     copies: int = 1  # the backend gets the rows this many times over, and returns the last copy

@@ -24,6 +24,7 @@ TOLERANCES = {
     "long chain": Tolerance(4.0, "The same for experts, MoE and the delta net, which have about ten stages to round."),
     "sensitivity": Tolerance(3.0, "Units per sensitivity: how far the reference moves when its inputs jitter."),
     "typical": Tolerance(0.3, "Share of the allowance that the RMS error may use, since rounding is seldom worst."),
+    "repeated token": Tolerance(1.0, "Units per earlier copy of one token: within a chunk their roundings add up."),
     "underflow": Tolerance(2**-21, "Absolute, in float16 only: a few steps of its subnormal numbers."),
     "flush": Tolerance(1e-30, "Absolute: values near the end of float32's range may flush to zero."),
     "activation tail": Tolerance(0.25, "Added to the size for experts under 8 wide, where 1 + erf can cancel in all."),

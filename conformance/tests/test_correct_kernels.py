@@ -71,6 +71,24 @@ def test_other_roundings_pass_in_pooling_and_hyper_connections(run_specimen, sty
 
 
 @pytest.mark.slow
+def test_a_chunked_rule_that_rounds_its_operands_passes(run_specimen):
+    cases = ["extreme-gates", "extreme-steps", "extreme-decays/*bfloat16", "chunk-edges/bfloat16,float32"]
+    assert run_specimen(cases, {"style": "chunked", "recurrent": True})
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("seed", range(1, 9))
+def test_a_chunked_rule_passes_on_a_repeated_token(run_specimen, seed):
+    assert run_specimen("extreme-gates", {"style": "chunked", "recurrent": True}, seed=seed)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("style", ["staged", "chunked"])
+def test_other_roundings_pass_in_the_recurrent_mixers(run_specimen, style):
+    assert run_specimen("sample", {"style": style, "recurrent": True})
+
+
+@pytest.mark.slow
 def test_four_ranks_agree_with_one_process():
     report = hal_conformance.run("cpu", cases="parallel", world_size=4, effort="standard")
     assert report

@@ -17,7 +17,8 @@ FAULTS = [
 def test_fault_is_caught_with_a_message_that_leads_to_it(run_specimen, fault):
     report = run_specimen(
         fault.cases,
-        {"fault": fault.name, "formats": fault in LISTS["IN_FORMATS"], "caches": fault in LISTS["IN_CACHES"]},
+        {"fault": fault.name, "formats": fault in LISTS["IN_FORMATS"], "caches": fault in LISTS["IN_CACHES"]}
+        | {"recurrent": fault in LISTS["IN_MIXERS"]},
         fail_fast=True,
         full=fault.name in LISTS["FULL"],
         world_size=2 if fault.name in LISTS["PARALLEL"] else 1,

@@ -326,6 +326,39 @@ def test_latent_attention_and_its_companions_compile_well(chip, specs, token_cou
     assert not gpu.problems(), "\n".join(gpu.problems())
 
 
+MIXERS = {
+    "Qwen3.5": hal.DeltaNetSpec(16, 32, 128, 128, "bfloat16"),
+    "Kimi K3": hal.DeltaNetSpec(96, 96, 128, 128, "bfloat16", decay_per_channel=True, decay_bound=-5.0),
+    "Nemotron 3": hal.Mamba2Spec(128, 64, 8, 128, "bfloat16"),
+}
+
+
+def mixer_matrix():
+    in_ci = {(90, "Kimi K3", True, "bfloat16"), (80, "Nemotron 3", False, "bfloat16")}
+    for chip, model, marked in itertools.product((*CHIPS.values(), SMALL_CHIP), MIXERS, (False, True)):
+        for dtype in ("bfloat16", "float32") if chip.capability == 80 else ("bfloat16",):
+            marks = () if (chip.capability, model, marked, dtype) in in_ci else pytest.mark.extended
+            label = f"sm_{chip.capability}-{model}-{'marked' if marked else 'plain'}-{dtype}"
+            if marked or model != "Qwen3.5":  # the models above have that
+                yield pytest.param(chip, MIXERS[model].replace(dtype=dtype), marked, id=label, marks=marks)
+
+
+@pytest.mark.parametrize(("chip", "spec", "marked"), list(mixer_matrix()))
+def test_the_mixers_compile_well(chip, spec, marked, tmp_path):
+    gpu = CompilingGpu(chip, tmp_path)
+    gpu.run([spec.replace(max_drafts=4 * marked, saves_state=marked)], [64])
+    names = {binary.name for binary in gpu.binaries.values()}
+    assert {"_convolve", "_scan", "_step"} <= names and ("_commit" in names) == marked
+    assert not gpu.problems(), "\n".join(gpu.problems())
+
+
+def test_the_gated_norms_compile_well(tmp_path):
+    gpu = CompilingGpu(CHIPS["h100"], tmp_path)
+    grouped = hal.NormSpec(8192, torch.bfloat16, gated=True, gate_first=True, num_groups=8)
+    gpu.run([grouped, hal.NormSpec(128, torch.bfloat16, gated=True, gate_activation="sigmoid")], [64])
+    assert len(gpu.binaries) == 2 and not gpu.problems()
+
+
 @pytest.mark.extended
 @pytest.mark.parametrize("model", MODELS)
 def test_no_token_count_needs_another_binary(model, tmp_path):

@@ -3,13 +3,17 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import hal
 from hal_conformance._checks.registry import Calls, Check, Variants, check, each
 from hal_conformance._draw import Draw
+from hal_conformance._jobs import Call
+from hal_conformance._oracle.compare import Expected
 from hal_conformance._picker import Picker, first
 from hal_conformance._scope import Scope
 from hal_conformance._suite import named, table
+from hal_conformance._tolerances import tolerance, unit_of
 from hal_conformance.ops._recurrent import RECURRENT, SMALL, STATE_OPTIONS, RecurrentSuite
 
 _OWN: list[Check] = []
@@ -42,6 +46,19 @@ class DeltaNetSuite(RecurrentSuite):
             **pick.options(*STATE_OPTIONS, "decay_per_channel", "decay_bound"),
         )
 
+    def allowed(self, call: Call, name: str, expected: Expected) -> Tensor:
+        """Token by token, each update corrects the rounding of those before it. In a chunk none does.
+
+        There an update is a row of a rounded inverse times the values, which leaves it up to a unit of v off even where
+        it should cancel to nothing. On random tokens those errors point every way. On one repeated token they agree, so
+        after n tokens the state and the output, which have settled near k v and (q . k) v, may be n units off.
+        """
+        allowed = super().allowed(call, name, expected)
+        if not call.repeats:
+            return allowed
+        copies = torch.arange(call.tokens)[:, None, None] if name == "out" else call.tokens
+        return allowed + unit_of(call.build.spec) * tolerance("repeated token") * copies * expected.values[name].abs()
+
     def room_for(self, trait: str, value: Any) -> dict[str, Any]:
         return {"num_key_heads": {"num_value_heads": value}, "num_value_heads": {"num_key_heads": 1}}.get(trait, {})
 
@@ -64,7 +81,7 @@ def extreme_gates(draw: Draw) -> Calls:
         call = draw.batch([draw.fit(3)], [draw.fit(3)], f"inputs of size {size}")
         call.inputs["qkv"] *= size
         yield call
-    call = draw.batch([draw.fit(70)], [draw.fit(70)], "one token repeated")
+    call = draw.batch([draw.fit(70)], [draw.fit(70)], "one token repeated", repeats=True)
     call.inputs["qkv"][:], call.inputs["a"][:], call.inputs["b"][:] = call.inputs["qkv"][0].clone(), -4, 1
     yield call
 

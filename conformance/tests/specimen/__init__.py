@@ -1,6 +1,7 @@
 """A backend that is right unless told otherwise: `emulate={"fault": NAME}` plants one fault, and
 `emulate={"style": NAME}` makes it round or order differently, as other correct kernels do. With
 `"formats": True` it also takes the weight formats of revision 2, and with `"caches": True` its 8-bit caches.
+`"recurrent": True` gives it Mamba-2 and the later options of the delta net and the norm, and no other op.
 
 Each fault is the line or two under `bug("NAME")`. faults.py lists them.
 """
@@ -8,7 +9,7 @@ Each fault is the line or two under `bug("NAME")`. faults.py lists them.
 import torch
 
 from hal.vendor import Limit, Plugin, Target, all_options, one_of
-from specimen import attention, dense, indexer, moe, planted, pooled
+from specimen import attention, dense, indexer, moe, planted, pooled, recurrent
 
 FORMAT_TRAITS = ("quant", "group_size", "zero_point", "activations")
 
@@ -27,6 +28,11 @@ class SpecimenPlugin(Plugin):
         return self.probe(None)
 
     def kernels(self, target):
+        if planted.settings.get("recurrent"):
+            return [
+                kernel.declare("sample", all_options(kernel.spec_type, revision=2), graph="any", proven=True)
+                for kernel in (recurrent.DeltaNet, recurrent.Mamba2, recurrent.Norm)
+            ]
         kernels = [moe.Router, moe.Experts, moe.MoE, dense.Linear, dense.Norm]
         offers = []
         for kernel in [*kernels, attention.Attention, attention.QKV, attention.DeltaNet]:

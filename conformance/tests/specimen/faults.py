@@ -283,7 +283,36 @@ hyper-softmax-without-max         hyper_connection/sample/saturated-gains  NaN c
 hyper-one-step-more               hyper_connection/sample/sinkhorn-steps  1 steps
 """)
 
-FAULTS = REPORTED + OTHERS + IN_FORMATS + IN_CACHES + IN_INDEXER + IN_POOLED
+# For these, it has the recurrent mixers' later options.
+IN_MIXERS = _table("""
+decay-along-values                deltanet/sample/extreme-decays/per_channel=True*  elements are wrong
+bound-as-a-clamp                  deltanet/sample/extreme-decays/*-5.0*   elements are wrong
+chunk-decay-factored              deltanet/sample/extreme-decays   NaN comes from
+chunk-decay-by-differences        deltanet/sample/extreme-decays   a of 60,000
+inverse-by-squaring               deltanet/sample/extreme-gates    one token repeated
+prompt-drops-its-first-state      mamba2/sample/chunk-edges        elements are wrong
+conv-bias-lost-in-decode          mamba2/sample/values             elements are wrong
+groups-tiled                      mamba2/sample/values             elements are wrong
+skip-takes-the-step               mamba2/sample/values             elements are wrong
+step-overflows                    mamba2/sample/extreme-steps      dt of 100
+step-clamped-to-its-first-range   mamba2/sample/state-precision    state.recurrent
+drafts-enter-the-convolution      mamba2/sample/drafts             state.conv
+prompt-of-drafts-keeps-old-state  deltanet/sample/drafts           nothing but drafts
+commit-takes-at-least-one         deltanet/sample/drafts           a token and its drafts
+commit-skips-the-decay            mamba2/sample/drafts             state.recurrent
+rejected-drafts-times-zero        mamba2/sample/drafts             NaN comes from
+commit-narrows-the-state          deltanet/sample/state-precision  state.recurrent
+commit-wraps-a-negative-slot      mamba2/sample/negative-slots     changed where the batch writes nothing
+save-length-taken-as-relative     mamba2/sample/saved-states       short prompts
+save-rounded-to-a-chunk           deltanet/sample/saved-states     state.recurrent
+save-takes-the-last-inputs        mamba2/sample/saved-states       state.conv
+sigmoid-gate-taken-as-silu        norm/sample/magnitudes           elements are wrong
+first-gate-applied-last           norm/sample/magnitudes           elements are wrong
+residual-returned-gated           norm/sample/magnitudes           residual[
+groups-share-one-mean             norm/sample/uneven-groups        elements are wrong
+""")
+
+FAULTS = REPORTED + OTHERS + IN_FORMATS + IN_CACHES + IN_INDEXER + IN_POOLED + IN_MIXERS
 # These need size, or ranks.
 FULL = {"row-offset-overflows", "input-offset-overflows", "cache-offset-overflows"}
 PARALLEL = {"shared-expert-reduced-twice", "own-all-reduce-not-declared"}
