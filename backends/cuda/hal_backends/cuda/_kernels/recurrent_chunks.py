@@ -185,7 +185,8 @@ def _prepare_channels(
     keys = k.to(tl.float32) * inverse_length(k, 1)[:, None]
     attention, overlap = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
     until_end, until_saved = tl.full((DEPTH,), 1.0, tl.float32), tl.full((DEPTH,), 1.0, tl.float32)
-    bias, narrow = tl.load(dt_bias + head * KEY + dim, mask=dim < KEY, other=0.0), scaled.dtype.element_ty
+    bias = tl.load(dt_bias + head * KEY + dim, mask=dim < KEY, other=0.0)
+    narrow: tl.constexpr = x.dtype.element_ty
     for back in range(count):
         index = count - 1 - back
         token = base + index
@@ -268,7 +269,8 @@ def _scan(
     cells = head_state + dim.to(tl.int64)[:, None] * key_stride + column.to(tl.int64) * value_stride
     memory = tl.load(cells, mask=inside & resumes, other=0.0).to(tl.float32)
 
-    channels, narrow = 2 * key_heads * KEY + heads * VALUE, x.dtype.element_ty
+    channels = 2 * key_heads * KEY + heads * VALUE
+    narrow: tl.constexpr = x.dtype.element_ty
     q_at, k_at, v_at = columns_of(head, heads, key_heads, KEY, VALUE, solves is None)
     zeros = tl.zeros((CHUNK, COLUMNS), tl.float32)
     for first in range(start, end, CHUNK):
