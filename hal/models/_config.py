@@ -69,6 +69,7 @@ class Config(Fields):
     lm_head_bias: bool = False
     norm_kind: Literal["rms", "layer", "biased_layer"] = "rms"
 
+    attn_res_block_size: Size | None = None
     hc_mult: Annotated[int, Field(ge=1, le=256)] = 1
     hc_sinkhorn_iters: Annotated[int, Field(ge=1, le=1024)] = 20
     hc_eps: Annotated[float, Field(ge=0)] = 1e-6
@@ -79,6 +80,7 @@ class Config(Fields):
     num_key_value_heads: Size | None
     head_dim: Size | None
     attention_bias: bool = False
+    mla_use_output_gate: bool = True
     attention_multiplier: Factor | None = None
     num_attention_heads_per_layer: list[Size] | None = None
     gating: bool | str = True
@@ -176,6 +178,8 @@ class Config(Fields):
     num_experts: Number = 0
     num_experts_per_tok: Number | None = None
     moe_intermediate_size: Size = 1
+    activation_situ_beta: Factor | None = None
+    activation_situ_linear_beta: Factor | None = None
     moe_latent_size: Size | None = None
     latent_moe_use_norm: bool = False
     shared_expert_intermediate_size: Number = 0

@@ -64,7 +64,7 @@ def latent_layer(builder: LayerBuilder, plan: LayerPlan) -> Specs:
     )
     specs: Specs = {"latent_qkv": qkv} | indexer_layer(builder, plan, config.q_lora_rank or 0, rope)
     specs["latent_attention"] = attention
-    if style.gate:
+    if style.gate and config.mla_use_output_gate:
         width = heads if style.gate_per_head else output.in_features
         specs["output_gate"] = builder.linear(
             config.hidden_size, width, builder._joined(plan.quants.output_gate, width)

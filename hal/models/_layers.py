@@ -46,6 +46,7 @@ _ACTIVATIONS = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu2": "relu2",
     "gpt_oss": "gpt_oss",
+    "situ": "situ",
 }
 _SCORINGS = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
 
@@ -281,6 +282,9 @@ class LayerBuilder:
         kind = _ACTIVATIONS[config.hidden_act]
         limit = None if count == 1 and config.family.limits_only_routed else config.swiglu_limit
         activation: Any = {"kind": kind, "limit": limit, "alpha": config.swiglu_alpha}
+        if kind == "situ":  # a cap so large that it does nothing stands for none
+            caps = config.activation_situ_beta or 1.0, config.activation_situ_linear_beta or 1e15
+            activation |= {"gate_cap": caps[0], "up_cap": caps[1]}
         return ExpertsSpec(
             num_experts=count,
             top_k=top_k,

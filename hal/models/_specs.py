@@ -174,6 +174,9 @@ def _notes(config: Config, options: Options) -> tuple[str, ...]:
         "the multi-token prediction layers, which only speculative decoding runs, are not covered": bool(
             config.num_nextn_predict_layers
         ),
+        "transformers lacks Kimi K3, so its additions to kimi_linear follow vLLM's code": bool(
+            config.attn_res_block_size
+        ),
         "the config names no dtype, so bfloat16 is assumed until weights are read": not (config.dtype or options.dtype),
         f"the checkpoint's own code was not run: the specs follow {config.model_type} in transformers": bool(
             config.auto_map

@@ -50,6 +50,9 @@ _DEEPSEEK = _LATENT | _GROUPS | _LATENT_YARN | {"first_k_dense_replace": 1}
 _SPARSE = {"index_n_heads": 24, "index_head_dim": 16, "index_topk": 5}
 _SHARING = _SPARSE | {"num_hidden_layers": 3, "indexer_types": ["full", "full", "shared"]}
 
+_KDA = _LATENT | {"num_hidden_layers": 3, "first_k_dense_replace": 1, "num_experts": 6, "pad_token_id": None}
+_KDA |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "n_group": 1, "topk_group": 1}
+
 SIZES: dict[str, dict[str, Any]] = {
     "afmoe": _MIXED | _WINDOW | {"global_attn_every_n_layers": 2, "route_scale": 1.5, "mup_enabled": True},
     "aria": _SMALL | {"intermediate_size": 48, "moe_num_experts": 6, "attention_bias": True, "pad_token_id": None},
@@ -75,6 +78,7 @@ SIZES: dict[str, dict[str, Any]] = {
     "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
     "deepseek_v3": _DEEPSEEK,
     "deepseek_v32": _DEEPSEEK | _SPARSE,
+    "bailing_hybrid": _KDA | {"head_dim": 16, "num_mtp_layers": 0},
     "dots1": _GLM | _WINDOW | {"first_k_dense_replace": 1, "max_window_layers": 1},
     "ernie4_5_moe": _SMALL
     | {"num_hidden_layers": 3, "moe_layer_end_index": 1, "moe_num_experts": 6, "moe_k": 2}
@@ -116,6 +120,7 @@ SIZES: dict[str, dict[str, Any]] = {
     | _WINDOW
     | {"layer_types": ["full_attention", "sliding_attention"], "num_attention_heads_per_layer": [4, 8]}
     | {"shared_expert_intermediate_size": 32, "moe_routed_scaling_factor": 1.5},
+    "kimi_linear": _KDA | {"linear_num_heads": 4, "linear_head_dim": 16, "q_lora_rank": None},
     "lara_mini": _QWEN | _DELTA | _WINDOW | {"num_hidden_layers": 4},
     "lfm2_moe": _ROUTED
     | {"num_experts": 6, "moe_intermediate_size": 48, "intermediate_size": 80, "num_dense_layers": 1}

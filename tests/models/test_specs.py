@@ -8,6 +8,7 @@ import torch
 import hal
 from hal.models import model_specs
 from hal.models._families import FAMILIES
+from hal.models._families.hybrid import K3_FIELDS
 
 transformers = pytest.importorskip("transformers")
 
@@ -18,6 +19,7 @@ DERIVED |= {"num_attention_heads_per_layer", "ple_embed_dim", "ple_layer_ids", "
 DERIVED |= {"moe_layers", "no_rope_layers"}
 DERIVED |= {"index_pool_ratio"}
 DERIVED |= {"indexer_types"}
+DERIVED |= K3_FIELDS.keys()
 TAKEN_AS_ARGUMENTS = {
     "index_topk_pattern",
     "index_topk_freq",

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import hal
+from hal.models._runner.depth_attention import BlockSums, DepthAttention
 from hal.models._runner.loader import Loader, Specs
 
 
@@ -18,7 +19,7 @@ class Streams(NamedTuple):
     gains: Tensor  # with which the running branch's output is to be added
 
 
-Residual = Tensor | Streams | None  # None before the first branch
+Residual = Tensor | Streams | BlockSums | None  # None before the first branch
 Connection = Callable[[Tensor, Any], tuple[Tensor, Residual]]
 
 
@@ -37,6 +38,8 @@ def add_and_norm(
 
 def load_streams(load: Loader, prefix: str, specs: Specs, role: str) -> Connection | None:
     """`prefix` is a layer's name with its dot, or empty. None for a model with one stream."""
+    if block_size := load.config.attn_res_block_size:
+        return DepthAttention(load, prefix, role, block_size)
     if role in specs:
         return HyperConnection(load, prefix, specs[role], role)
     return GatedConnection(load, prefix, specs, role) if f"{role}_down" in specs else None
