@@ -111,5 +111,6 @@ def _matmuls() -> Iterator[Case]:
 
 
 def _other_ops() -> Iterator[Case]:
-    for op in "router", "norm", "qkv", "deltanet", "pooling", "hyper_connection":
+    for op in "router", "norm", "qkv", "deltanet", "mamba2", "pooling", "hyper_connection":
         yield from _cases("bf16", _qwen3(op), 1, 4096)
+    yield from _cases("kda", _qwen3("deltanet").replace(decay_per_channel=True, decay_bound=-5.0), 1, 4096)

@@ -92,6 +92,7 @@ def test_the_reference_and_the_portable_tier_run_the_models_too(cpu, family):
         ("glm4_moe", {"head_dim": 42, "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 9.0}}),
         ("glm4_moe", {"n_shared_experts": 0}),  # saved as empty tensors
         ("afmoe", {"attention_bias": True}),
+        ("nemotron_h", {"moe_latent_size": 24, "use_conv_bias": False}),
         ("granitemoehybrid", {"num_local_experts": 0, "position_embedding_type": "rope"}),
         ("qwen3_5_moe", {"attention_bias": True, "num_key_value_heads": 1, "linear_conv_kernel_dim": 3}),
     ],
