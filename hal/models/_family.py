@@ -139,6 +139,8 @@ class Family:
     has_vision_tower: bool = False
     wrappers: tuple[str, ...] = ()
     """The model types that put a vision tower around this family, whose config is then their text_config."""
+    text_ties_head: bool = False
+    """The head is inside the text model, so the outer config has no say in whether it is tied."""
 
     mixers: tuple[str, ...] = (FULL,)
     """The types of layer that the family has."""

@@ -133,7 +133,7 @@ def _parse(
 
     fields, spelled = _family_fields(family, text)
     has_vision_tower = is_wrapped or (family.has_vision_tower and (is_nested or raw["model_type"] == name))
-    if has_vision_tower:
+    if has_vision_tower and not family.text_ties_head:
         is_tied = is_wrapped or text.get("tie_word_embeddings", False)  # as the wrappers are by default
         fields["tie_word_embeddings"] = raw.get("tie_word_embeddings", is_tied)
     rope_field = "rope_by_type" if family.rope_layers == "by_type" else "rope_parameters"

@@ -111,6 +111,7 @@ FAMILIES = {
             stacks="transposed",
         ),
         has_vision_tower=True,
+        text_ties_head=True,
         mixers=(FULL, CHUNKED),
         layer_type=lambda config, layer: CHUNKED if config.rotates(layer) and config.attention_chunk_size else FULL,
         qk_norm="per_head",
