@@ -60,6 +60,13 @@ def test_other_roundings_and_ties_pass_in_the_indexer(run_specimen, style, effor
     assert run_specimen("indexer/sample", {"style": style, "indexer": True}, effort=effort)
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("style", STYLES)
+def test_other_roundings_pass_in_attentions_later_options(run_specimen, style):
+    cases = ["later/later-options", "merge/later/values", "later/*-parts", "later/*/local", "later/*/spans"]
+    assert run_specimen(cases, {"style": style, "later": True}, effort="standard")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("style", "effort"),

@@ -55,7 +55,7 @@ class AttentionSuite(LogSumExpComparer, CacheSuite):
     apart = (*CacheSuite.apart, "value_dim", "chunk", "frees_blocks", "returns_lse", "top_k", "index_span")
     later = {
         "local": {"causal": True, "chunk": 44, "frees_blocks": True, "returns_lse": True, "value_dim": 20},
-        "spans": {"top_k": 5, "index_span": 3, "returns_lse": True, "value_dim": 56},
+        "spans": {"has_sinks": False, "top_k": 5, "index_span": 3, "returns_lse": True, "value_dim": 56},
         "chunk": {"causal": True, "window": None, "chunk": 12},
         "freed": {"causal": True, "window": 7, "frees_blocks": True},
         "chosen": {"causal": True, "window": None, "top_k": 37},

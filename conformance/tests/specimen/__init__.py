@@ -9,7 +9,7 @@ Each fault is the line or two under `bug("NAME")`. faults.py lists them.
 import torch
 
 from hal.vendor import Limit, Plugin, Target, all_options, one_of
-from specimen import attention, dense, indexer, moe, planted, pooled, recurrent
+from specimen import attention, attention_options, dense, indexer, moe, planted, pooled, recurrent
 
 FORMAT_TRAITS = ("quant", "group_size", "zero_point", "activations")
 
@@ -61,4 +61,10 @@ class SpecimenPlugin(Plugin):
                 limits = all_options(kernel.spec_type, revision=2)
                 limits.pop("cache_dtype", None)
                 offers.append(kernel.declare("sample", limits, graph="any", proven=True))
+        if planted.settings.get("later") or str(planted.settings.get("fault")).startswith("later-"):
+            plain = {"cache_dtype": one_of(None), "projected": one_of(True), "output_gate": one_of(False)}
+            for kernel in (attention_options.Attention, attention_options.QKV, attention_options.Merge):
+                limits = all_options(kernel.spec_type, revision=2)
+                limits |= {name: plain[name] for name in limits.keys() & plain}
+                offers.append(kernel.declare("later", limits, graph="any", proven=True))
         return [*offers, dense.SpareNorm.declare("spare", {"dtype": one_of("float32")}, proven=True)]

@@ -313,6 +313,36 @@ groups-share-one-mean             norm/sample/uneven-groups        elements are 
 """)
 
 FAULTS = REPORTED + OTHERS + IN_FORMATS + IN_CACHES + IN_INDEXER + IN_POOLED + IN_MIXERS
+FAULTS = REPORTED + OTHERS + IN_FORMATS + IN_CACHES + IN_INDEXER + IN_POOLED
+# With one of these, it has attention's later options and the merge.
+IN_LATER_OPTIONS = _table("""
+later-out-left-unwritten             attention/later/given-out                    NaN comes from
+later-keys-behind-times-zero         attention/later/later-options/freed,*        NaN comes from
+later-values-cut-to-key-size         attention/later/later-options/wide-values,*  all zero
+later-scale-by-value-size            attention/later/later-options/narrow-values,*  out[
+later-heads-end-at-256               attention/later/wide-heads                   out[
+later-lse-in-base-2                  attention/later/later-options/lse,*          1.443 times
+later-lse-head-major                 attention/later/later-options/lse,*          lse[
+later-lse-without-sink               attention/later/later-options/lse-with-sinks,*  lse[
+later-empty-lse-is-plus-infinity     attention/later/later-options/spans,*        lse[
+later-chunk-slides                   attention/later/later-options/chunk,*        out[
+later-chunks-start-at-the-step       attention/later/later-options/chunk,*        out[
+later-indices-of-the-first-head      attention/later/later-options/chosen,*       out[
+later-filler-names-key-zero          attention/later/later-options/chosen,*       out[
+later-indices-end-with-a-whole-tile  attention/later/later-options/chosen,*       out[
+later-span-not-masked                attention/later/later-options/blocks,*       out[
+later-values-are-rotated-keys        qkv/later/later-options/gemma,*              cache.v
+later-values-normed-across-heads     qkv/later/later-options/normed-values,*      cache.v
+later-proportional-as-partial        qkv/later/later-options/gemma,*              q[
+later-temperature-off-by-one         qkv/later/later-options/tempered,*           q[
+later-merge-empty-part-times-zero    merge/later/empty-parts                      NaN comes from
+later-merge-two-empty-parts          merge/later/empty-parts                      NaN comes from
+later-merge-without-maximum          merge/later/extreme-parts                    NaN comes from
+later-merge-in-base-2                merge/later/values                           out[
+""")
+
+FAULTS = REPORTED + OTHERS + IN_FORMATS + IN_CACHES + IN_INDEXER
+FAULTS += IN_LATER_OPTIONS
 # These need size, or ranks.
 FULL = {"row-offset-overflows", "input-offset-overflows", "cache-offset-overflows"}
 PARALLEL = {"shared-expert-reduced-twice", "own-all-reduce-not-declared"}
