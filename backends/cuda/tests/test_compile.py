@@ -161,8 +161,9 @@ class CompilingGpu(Gpu):
                 for context in (16, 2048) if isinstance(op, hal.Attention) else (2048,):
                     call_with_shapes_alone(op, tokens, context)
             if isinstance(op, hal.Attention):
-                rows = self.empty(3, op.spec.num_kv_heads, op.spec.head_dim, dtype=op.spec.dtype)
-                op.new_cache(4).write(rows, rows, self.empty(3, dtype=torch.int64))
+                sizes = op.spec.head_dim, op.spec.value_size
+                rows = [self.empty(3, op.spec.num_kv_heads, size, dtype=op.spec.dtype) for size in sizes]
+                op.new_cache(4).write(*rows, self.empty(3, dtype=torch.int64))
 
     def problems(self):
         found = [
@@ -357,6 +358,53 @@ def test_the_gated_norms_compile_well(tmp_path):
     grouped = hal.NormSpec(8192, torch.bfloat16, gated=True, gate_first=True, num_groups=8)
     gpu.run([grouped, hal.NormSpec(128, torch.bfloat16, gated=True, gate_activation="sigmoid")], [64])
     assert len(gpu.binaries) == 2 and not gpu.problems()
+
+
+def later_attention():
+    """By model: its front end, whose attention has the later options."""
+
+    def front_end(*heads, keys_as_values=False, temperature=None, **options):
+        attention, norm = hal.AttentionSpec(*heads, "bfloat16", **options), hal.QKNormSpec(norms_values=keys_as_values)
+        return hal.QKVSpec(
+            attention,
+            4096,
+            rope=hal.RopeSpec(),
+            qk_norm=norm,
+            keys_as_values=keys_as_values,
+            temperature=temperature,
+            projected=True,
+        )
+
+    return {
+        "Gemma-4": front_end(16, 2, 512, keys_as_values=True),
+        "MiMo-V2": front_end(64, 8, 192, value_dim=128, window=129, has_sinks=True, returns_lse=True),
+        "Llama-4": front_end(40, 8, 128, chunk=8192, temperature=hal.QueryTemperature(0.1, 8192, offset=1)),
+        "MiniMax-M3": front_end(64, 4, 128, top_k=16, index_span=128),
+        "qwen4": front_end(16, 2, 256, top_k=513, index_span=4),
+        "whole pages": front_end(32, 4, 128, block_size=128),
+    }
+
+
+def later_matrix():
+    for chip, model in itertools.product(CHIPS.values(), later_attention()):
+        marks = () if (chip.capability, model) == (90, "MiniMax-M3") else pytest.mark.extended
+        yield pytest.param(chip, model, id=f"sm_{chip.capability}-{model}", marks=marks)
+
+
+@pytest.mark.parametrize(("chip", "model"), list(later_matrix()))
+def test_attentions_later_options_compile_well(chip, model, tmp_path):
+    """A prompt of 4 tokens gets the launches of a mixed batch."""
+    qkv, gpu = later_attention()[model], CompilingGpu(chip, tmp_path)
+    attention = qkv.attention
+    gpu.run([attention, qkv, hal.MergeSpec(attention.num_heads, attention.value_size, "bfloat16")], [4, 1024])
+    assert {binary.name for binary in gpu.binaries.values()} == {
+        "_attend",
+        "_merge",
+        "_merge_pair",
+        "_store",
+        "_rotate_and_store",
+    }
+    assert not gpu.problems(), "\n".join(gpu.problems())
 
 
 @pytest.mark.extended

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import hal
 from hal import testing
+from hal.vendor import Tape
 from hal_backends.cuda._cache import Cache
 from hal_backends.cuda._gpu import Recorder
 from hal_backends.cuda._interpreter import InterpretedGpu
@@ -167,6 +168,19 @@ def test_a_long_sequence_is_split_beside_short_ones(reference, multiprocessors):
     arguments = q, Cache(cache.k, cache.v), None, batch.kv_lens, batch.block_table
     out = attention.attend(gpu, *arguments, max_query_len=1, max_kv_len=2100, scale=0.25, sinks=op.weights()["sinks"])
     torch.testing.assert_close(out, op(q, cache, batch), atol=1e-3, rtol=1e-3)
+
+
+def test_short_queries_beside_a_prompt_have_their_keys_split(interpreted, reference):
+    spec = hal.AttentionSpec(4, 1, 16, torch.float16, has_sinks=True, returns_lse=True)
+    cache, q = hal.KVCache(*randn(2, 40, 16, 1, 16, dtype=spec.dtype)), randn(26, 4, 16, dtype=spec.dtype)
+    tables = [[*range(first, 40), *range(first)] for first in (0, 7, 20)]
+    batch = hal.Batch.create([1, 20, 5], [600, 30, 300], tables, 16)
+    op = build(interpreted, spec)
+    with Tape() as tape:
+        found = op(q, cache, batch)
+    launches = [(step.kwargs.get("KIND"), step.kwargs.get("IN_PARTS")) for step in tape.steps]
+    assert [launch for launch in launches if launch[0]] == [("short", True), ("long", False)]
+    torch.testing.assert_close(found, build(reference, spec)(q, cache, batch), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("decode", [False, True])

@@ -65,8 +65,8 @@ class CacheSuite(Suite):
 
     def room_for(self, trait: str, value: Any) -> dict[str, Any]:
         match trait:
-            case "value_dim":
-                return {OWN_VALUE_DIM: True}
+            case "value_dim" | "value_size":
+                return {OWN_VALUE_DIM: True, "value_dim": value}
             case "num_heads":
                 kv_heads = max(1, value // 8)
                 return {"num_kv_heads": kv_heads, "heads_per_kv_head": value // kv_heads}

@@ -312,8 +312,6 @@ residual-returned-gated           norm/sample/magnitudes           residual[
 groups-share-one-mean             norm/sample/uneven-groups        elements are wrong
 """)
 
-FAULTS = REPORTED + OTHERS + IN_FORMATS + IN_CACHES + IN_INDEXER + IN_POOLED + IN_MIXERS
-FAULTS = REPORTED + OTHERS + IN_FORMATS + IN_CACHES + IN_INDEXER + IN_POOLED
 # With one of these, it has attention's later options and the merge.
 IN_LATER_OPTIONS = _table("""
 later-out-left-unwritten             attention/later/given-out                    NaN comes from
@@ -341,8 +339,7 @@ later-merge-without-maximum          merge/later/extreme-parts                  
 later-merge-in-base-2                merge/later/values                           out[
 """)
 
-FAULTS = REPORTED + OTHERS + IN_FORMATS + IN_CACHES + IN_INDEXER
-FAULTS += IN_LATER_OPTIONS
+FAULTS = REPORTED + OTHERS + IN_FORMATS + IN_CACHES + IN_INDEXER + IN_POOLED + IN_MIXERS + IN_LATER_OPTIONS
 # These need size, or ranks.
 FULL = {"row-offset-overflows", "input-offset-overflows", "cache-offset-overflows"}
 PARALLEL = {"shared-expert-reduced-twice", "own-all-reduce-not-declared"}

@@ -44,7 +44,7 @@ class AttentionSpec(Spec["Attention"]):
     """
 
     op = "attention"
-    sizes = CACHE_SIZES
+    sizes = (*CACHE_SIZES, "value_size")
     options: ClassVar[Options] = {
         **CACHE_OPTIONS,
         "causal": Option(True, (True, False)),
@@ -124,6 +124,7 @@ class AttentionSpec(Spec["Attention"]):
         return super().traits() | {
             "heads_per_kv_head": self.num_heads // self.num_kv_heads,
             "value_dim": None if self.value_dim == self.head_dim else self.value_dim,
+            "value_size": self.value_size,
         }
 
     def tensors(self) -> dict[str, Weight]:

@@ -18,7 +18,7 @@ from hal.core.spec import FLAG, Option, Options, Spec, Weight
 from hal.core.types import Count, Model, Scalar
 from hal.formats.quant import QUANT_OPTIONS, QuantSpec, implied_quant, quant_traits
 from hal.ops.attention.cache import KVCache
-from hal.ops.attention.spec import CACHE_OPTIONS, CACHE_SIZES, AttentionSpec, CacheOp
+from hal.ops.attention.spec import CACHE_OPTIONS, AttentionSpec, CacheOp
 from hal.ops.linear.spec import LinearSpec
 from hal.ops.qkv.rope import ROPE_FREE, RopeSpec
 from hal.ops.qkv.temperature import TEMPERATURE_FREE, QueryTemperature
@@ -51,7 +51,7 @@ class QKVSpec(Spec["QKV"]):
     """
 
     op = "qkv"
-    sizes = (*CACHE_SIZES, "hidden_size", "rotary_dim", "max_position", "sections", "last_sections_equal")
+    sizes = (*AttentionSpec.sizes, "hidden_size", "rotary_dim", "max_position", "sections", "last_sections_equal")
     options: ClassVar[Options] = {
         **CACHE_OPTIONS,
         "projected": FLAG,
@@ -115,7 +115,7 @@ class QKVSpec(Spec["QKV"]):
         return [q, k, v, q] if self.output_gate else [q, k, v]
 
     def traits(self) -> dict[str, Scalar]:
-        of_cache = (*CACHE_SIZES, *CACHE_OPTIONS, "value_dim")
+        of_cache = (*AttentionSpec.sizes, *CACHE_OPTIONS, "value_dim")
         traits = {name: value for name, value in self.attention.traits().items() if name in of_cache}
         traits |= super().traits() | quant_traits(self.quant) | {"temperature": self.temperature is not None}
         traits["norms_values"] = bool(self.qk_norm and self.qk_norm.norms_values)

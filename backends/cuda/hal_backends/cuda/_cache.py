@@ -17,4 +17,5 @@ class Cache(NamedTuple):
             values.stride() + (() if scale is None else scale.stride())
             for values, scale in ((self.k, self.k_scale), (self.v, self.v_scale))
         )
-        return {"K_STRIDES": k_strides, "V_STRIDES": v_strides, "PAGE": self.k.shape[1], "HEAD": self.k.shape[3]}
+        sizes = {"PAGE": self.k.shape[1], "HEAD": self.k.shape[3], "VALUE": self.v.shape[3]}
+        return {"K_STRIDES": k_strides, "V_STRIDES": v_strides, **sizes}

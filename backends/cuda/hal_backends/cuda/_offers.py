@@ -13,6 +13,7 @@ _HEADS = Limit(maximum=16384, note="heads are a grid axis")
 _HEAD_SIZE = Limit(maximum=256, note="a tile holds whole heads")
 _RECURRENT_HEADS = Limit(maximum=4096, note="offsets within a chunk have 32 bits")
 _CONV_SIZE = Limit(maximum=17, note="the convolution's state fits one tile")
+_PAGED_HEAD_SIZE = Limit(maximum=512, note="a tile holds whole heads")
 _FEW_TOKENS = (1, 4)  # where the low-latency expert path ends, which depends on experts per choice
 
 
@@ -26,11 +27,13 @@ def offers(capability: int) -> list[Offer]:
     inputs = {"activations": _activations(capability)}
     experts = {"num_experts": _EXPERT_COUNT, "hidden_size": _SUMMED_SIZE, "intermediate_size": _SUMMED_SIZE}
     experts["top_k"] = Limit(maximum=1024, note="a chunk of 16 tokens has to fit the sort")
-    paged = {"head_dim": _HEAD_SIZE, "num_heads": _HEADS, "cache_dtype": one_of(None, "fp8", "int8")}
+    paged = {"head_dim": _PAGED_HEAD_SIZE, "value_size": _PAGED_HEAD_SIZE, "num_heads": _HEADS}
+    attention = all_options(hal.AttentionSpec, revision=2) | paged
+    attention["index_span"] = Limit(maximum=1024, note="the chosen keys are counted in 32 bits")
     moe = all_options(hal.MoESpec, revision=2) | experts | inputs
     moe |= {"shared_size": _SUMMED_SIZE, "shared_activations": inputs["activations"]}
     moe["expert_parallel"] = one_of(False, note="the composed kernel runs the exchange around the Triton experts")
-    qkv = all_options(hal.QKVSpec) | paged | {"projected": one_of(True), "output_gate": one_of(False)}
+    qkv = all_options(hal.QKVSpec, revision=2) | paged | {"projected": one_of(True), "output_gate": one_of(False)}
     norm = all_options(hal.NormSpec, revision=2) | {"size": Limit(maximum=32768, note=_IN_REGISTERS)}
     delta_net = all_options(hal.DeltaNetSpec, revision=2) | {"key_dim": _HEAD_SIZE, "value_dim": _HEAD_SIZE}
     delta_net |= {"num_value_heads": _RECURRENT_HEADS, "conv_size": _CONV_SIZE}
@@ -47,7 +50,8 @@ def offers(capability: int) -> list[Offer]:
         _ops.CublasLinear.declare("cublas", cublas, graph="any"),
         _ops.Linear.declare("triton", linear, graph="any", switches=(16,)),
         _ops.Norm.declare("triton", norm, graph="any", batch_invariant=True),
-        _ops.Attention.declare("triton", all_options(hal.AttentionSpec) | paged, graph="any"),
+        _ops.Attention.declare("triton", attention, graph="any"),
+        _ops.Merge.declare("triton", all_options(hal.MergeSpec), graph="any", batch_invariant=True),
         _ops.QKV.declare("triton", qkv, graph="any", batch_invariant=True),
         _ops.DeltaNet.declare("triton", delta_net, graph="any"),
         _ops.Mamba2.declare("triton", mamba, graph="any"),

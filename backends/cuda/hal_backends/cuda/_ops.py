@@ -186,16 +186,35 @@ class Attention(_OnGpu, vendor.AttentionKernel):
             scale=spec.scale,
             causal=spec.causal,
             window=spec.window,
+            chunk=spec.chunk,
+            index_span=spec.index_span,
+            returns_lse=spec.returns_lse,
             softcap=spec.softcap,
             sinks=self.tensors.get("sinks"),
         )
 
-    def __call__(self, q: Tensor, cache: hal.KVCache, batch: hal.Batch) -> Tensor:
+    def __call__(self, q: Tensor, cache: hal.KVCache, batch: hal.Batch, indices: Tensor | None = None) -> Any:
+        return self.attend_into(None, q, cache, batch, indices)
+
+    def attend_into(
+        self, out: Tensor | None, q: Tensor, cache: hal.KVCache, batch: hal.Batch, indices: Tensor | None = None
+    ) -> Any:
         lengths = _query_start(batch), batch.kv_lens, batch.block_table
-        return self._run(q, _tensors(cache), *lengths, max_query_len=batch.max_query_len, max_kv_len=batch.max_kv_len)
+        bounds = {"max_query_len": batch.max_query_len, "max_kv_len": batch.max_kv_len}
+        return self._run(q, _tensors(cache), *lengths, **bounds, indices=indices, out=out)
 
     def store(self, k: Tensor, v: Tensor, cache: hal.KVCache, slots: Tensor) -> None:
         self._store(self.gpu, k, v, _tensors(cache), slots)
+
+
+class Merge(_OnGpu, vendor.MergeKernel):
+    def prepare(self) -> None:
+        from ._kernels.merge import merge
+
+        self._run = partial(merge, self.gpu)
+
+    def __call__(self, out1: Tensor, lse1: Tensor, out2: Tensor, lse2: Tensor) -> tuple[Tensor, Tensor]:
+        return self._run(out1, lse1, out2, lse2)
 
 
 class QKV(_OnGpu, vendor.QKVKernel):
@@ -211,8 +230,15 @@ class QKV(_OnGpu, vendor.QKVKernel):
             )
         if qk_norm:
             weights = self.tensors["q_norm"], self.tensors["k_norm"]
-            norm = HeadNorm(*weights, qk_norm.eps, qk_norm.offset, qk_norm.kind == "across_heads")
-        self._run = partial(rotate_and_store, self.gpu, rotation=rotation, norm=norm)
+            norm = HeadNorm(*weights, qk_norm.eps, qk_norm.offset, qk_norm.kind == "across_heads", qk_norm.norms_values)
+        self._run = partial(
+            rotate_and_store,
+            self.gpu,
+            rotation=rotation,
+            norm=norm,
+            temperature=self.spec.temperature,
+            keys_as_values=self.spec.keys_as_values,
+        )
 
     def __call__(self, x: Tensor, cache: hal.KVCache, batch: hal.Batch) -> Tensor:
         return self._run(x, _tensors(cache), batch.slots, batch.positions)

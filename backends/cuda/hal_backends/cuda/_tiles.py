@@ -58,6 +58,7 @@ class Attention(NamedTuple):
     decode: bool
     rows: int  # query rows that share a KV head in one sequence, rounded up to a power of two
     cache: str | None = None  # "e4m3" or "int8"
+    is_plain: bool = False  # no window, chunk or softcap takes registers; it steers the default tile alone
 
 
 class Latent(NamedTuple):
@@ -91,6 +92,7 @@ def problem_key(problem: Problem) -> str:
         f"{name}={str(value).removeprefix('torch.')}"
         for name, value in problem._asdict().items()
         if (name, value) not in problem._field_defaults.items()  # so that a new field leaves the old names alone
+        and name != "is_plain"
     )
     return " ".join([type(problem).__name__.lower(), *fields])
 
@@ -170,12 +172,18 @@ def _coded_gemm_tile(problem: Gemm, chip: Chip) -> Tile:
 
 def _attention_tile(problem: Attention, chip: Chip) -> Tile:
     depth = max(16, power_of_two(problem.head_dim))
+    if depth > 256:
+        if problem.dtype == torch.float32:
+            return Tile(16, 16, depth, 8, 1)
+        return Tile(16 if problem.decode or problem.rows <= 16 else 32, 16, depth, 8, 3)
     if problem.dtype == torch.float32:
         return Tile(16, 32 if depth <= 64 else 16, depth, 4 if depth <= 64 else 8, 2)
     if problem.decode or problem.rows <= 16:
         keys = 64 if depth <= 128 else 32
         # int8 rows are scaled in float32, which takes twice the registers.
         return Tile(16, keys // 2 if problem.cache == "int8" else keys, depth, 4, 5)
+    if chip.capability == 90 and problem.head_dim == 128 and problem.is_plain and not problem.cache:
+        return Tile(128, 128, depth, 8, 3)
     if _multiplies_from_shared_memory(chip):
         return Tile(128, 64 if depth <= 128 else 32, depth, 8, 5)
     return Tile(128 if depth <= 128 else 64, 64 if depth <= 64 else 32, depth, 8, 5)

@@ -7,6 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
+from hal import QueryTemperature
+
 from .._cache import Cache
 from .._gpu import Gpu
 from .._tiles import cdiv, power_of_two
@@ -30,6 +32,7 @@ class HeadNorm(NamedTuple):
     eps: float
     offset: float = 0.0
     across_heads: bool = False
+    norms_values: bool = False
 
 
 @triton.jit
@@ -49,7 +52,17 @@ def _cos_sin(angle: Block) -> tuple[Block, Block]:
     return sign * tl.where(odd, -sin, cos), sign * tl.where(odd, cos, sin)
 
 
-@triton.jit(do_not_specialize=["q_heads", "kv_heads", "slot_count", "position_stride", "axis_stride"])
+@triton.jit(
+    do_not_specialize=[
+        "q_heads",
+        "kv_heads",
+        "slot_count",
+        "position_stride",
+        "axis_stride",
+        "period",
+        "position_offset",
+    ]
+)
 def _rotate_and_store(
     qkv: Pointer,
     q_out: Pointer,
@@ -72,15 +85,22 @@ def _rotate_and_store(
     factor: Scalar,
     eps: Scalar,
     offset: Scalar,
+    strength: Scalar,
+    period: Scalar,
+    position_offset: Scalar,
     ACROSS_HEADS: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
+    KEYS_AS_VALUES: tl.constexpr,
     ADJACENT: tl.constexpr,
     PAIRS: tl.constexpr,
     K_STRIDES: tl.constexpr,
     V_STRIDES: tl.constexpr,
     PAGE: tl.constexpr,
     HEAD: tl.constexpr,
+    VALUE: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    VALUE_DEPTH: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     q_tiles = (q_heads + ROWS - 1) // ROWS
@@ -125,14 +145,23 @@ def _rotate_and_store(
         turned = x * (cos * factor)[None, :] + others * (tl.where(leads, -sin, sin) * factor)[None, :]
         x = tl.where(turns[None, :], turned, x)
 
+    if strength is not None:
+        steps = (tl.load(positions + token * position_stride) + position_offset) // period
+        x *= tl.where(is_q, 1.0 + strength * tl.log(1.0 + steps.to(tl.float32)), 1.0)
+
     result = x.to(q_out.dtype.element_ty)
     if is_q:
         tl.store(q_out + token * q_heads * HEAD + element, result, mask=inside)
     else:
         slot = tl.load(slots + token)
-        values = tl.load(source + kv_heads * HEAD + element, mask=inside, other=0.0)
+        value_dim = tl.arange(0, VALUE_DEPTH)[None, :]
+        first_value = source if KEYS_AS_VALUES else source + kv_heads * HEAD
+        values = tl.load(first_value + head * VALUE + value_dim, mask=(head < heads) & (value_dim < VALUE), other=0.0)
+        if NORMS_VALUES:
+            wide = values.to(tl.float32)
+            values = (wide * tl.rsqrt(tl.sum(wide * wide, 1) / VALUE + eps)[:, None]).to(values.dtype)
         put(k, k_scale, result, slot, slot_count, head, head < heads, K_STRIDES, PAGE, HEAD)
-        put(v, v_scale, values, slot, slot_count, head, head < heads, V_STRIDES, PAGE, HEAD)
+        put(v, v_scale, values, slot, slot_count, head, head < heads, V_STRIDES, PAGE, VALUE)
 
 
 def rotate_and_store(
@@ -143,24 +172,29 @@ def rotate_and_store(
     positions: torch.Tensor,
     rotation: Rotation | None,
     norm: HeadNorm | None,
+    temperature: QueryTemperature | None = None,
+    keys_as_values: bool = False,
 ) -> torch.Tensor:
     """Writes the keys and values to the cache and returns the queries, [T, heads, D]."""
     qkv = dense_last(qkv)
     pages, page_size, kv_heads, head_dim = cache.k.shape
-    tokens, q_heads = len(qkv), qkv.shape[1] // head_dim - 2 * kv_heads
+    value_width = 0 if keys_as_values else kv_heads * cache.v.shape[3]
+    tokens, q_heads = len(qkv), (qkv.shape[1] - value_width) // head_dim - kv_heads
     q = gpu.empty(tokens, q_heads, head_dim, dtype=qkv.dtype)
     frequencies, axes, factor, adjacent = rotation or (None, None, 1.0, False)
-    q_weight, k_weight, eps, offset, across_heads = norm or (None, None, 0.0, 0.0, False)
-    depth = power_of_two(head_dim)
+    q_weight, k_weight, eps, offset, across_heads, norms_values = norm or (None, None, 0.0, 0.0, False, False)
+    tempering = (temperature.strength, temperature.period, temperature.offset) if temperature else (None,) * 3
+    depth, value_depth = power_of_two(head_dim), power_of_two(cache.v.shape[3])
     # Every thread evaluates the sines for its own columns. Two warps with many rows each share that work best.
-    rows = max(1, min(2048 // depth, 16))
+    rows = max(1, min(2048 // max(depth, value_depth), 16))
     gpu.launch(
         _rotate_and_store, (tokens, cdiv(q_heads, rows) + cdiv(kv_heads, rows)),
         qkv, q, *cache, slots, positions, frequencies, axes if positions.dim() == 2 else None,
         q_weight, k_weight, q_heads, kv_heads, pages * page_size, positions.stride(-1), positions.stride(0),
-        qkv.stride(0), float(factor), float(eps), float(offset),
-        ACROSS_HEADS=across_heads, ADJACENT=adjacent, PAIRS=0 if frequencies is None else len(frequencies),
-        **cache.layout(), ROWS=rows, DEPTH=depth, num_warps=2,
+        qkv.stride(0), float(factor), float(eps), float(offset), *tempering,
+        ACROSS_HEADS=across_heads, NORMS_VALUES=norms_values, KEYS_AS_VALUES=keys_as_values,
+        ADJACENT=adjacent, PAIRS=0 if frequencies is None else len(frequencies),
+        **cache.layout(), ROWS=rows, DEPTH=depth, VALUE_DEPTH=value_depth, num_warps=2,
     )  # fmt: skip
     return q
 
@@ -185,27 +219,30 @@ def _store(
     V_STRIDES: tl.constexpr,
     PAGE: tl.constexpr,
     HEAD: tl.constexpr,
+    VALUE: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    VALUE_DEPTH: tl.constexpr,
 ) -> None:
     row, dim = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
     token, head = row // heads, row % heads
     inside = (token < tokens) & (dim < HEAD)
     slot = tl.load(slots + token, mask=token < tokens, other=-1)
     keys = tl.load(new_k + token * k_token_stride + head * k_head_stride + dim, mask=inside)
-    values = tl.load(new_v + token * v_token_stride + head * v_head_stride + dim, mask=inside)
+    dim = tl.arange(0, VALUE_DEPTH)[None, :]
+    values = tl.load(new_v + token * v_token_stride + head * v_head_stride + dim, mask=(token < tokens) & (dim < VALUE))
     put(k, k_scale, keys, slot, slot_count, head, token < tokens, K_STRIDES, PAGE, HEAD)
-    put(v, v_scale, values, slot, slot_count, head, token < tokens, V_STRIDES, PAGE, HEAD)
+    put(v, v_scale, values, slot, slot_count, head, token < tokens, V_STRIDES, PAGE, VALUE)
 
 
 def store(gpu: Gpu, new_k: torch.Tensor, new_v: torch.Tensor, cache: Cache, slots: torch.Tensor) -> None:
     """The KV store alone, for keys and values of [T, KV heads, D]."""
     new_k, new_v = dense_last(new_k), dense_last(new_v)
     pages, page_size, heads, head_dim = cache.k.shape
-    depth = power_of_two(head_dim)
-    rows = min(2048 // depth, 128)
+    depth, value_depth = power_of_two(head_dim), power_of_two(cache.v.shape[3])
+    rows = min(2048 // max(depth, value_depth), 128)
     gpu.launch(
         _store, (cdiv(len(slots) * heads, rows),), new_k, new_v, *cache, slots, len(slots), heads, pages * page_size,
         *new_k.stride()[:2], *new_v.stride()[:2],
-        **cache.layout(), ROWS=rows, DEPTH=depth, num_warps=4,
+        **cache.layout(), ROWS=rows, DEPTH=depth, VALUE_DEPTH=value_depth, num_warps=4,
     )  # fmt: skip
