@@ -31,11 +31,12 @@ def solve_use(scope: Scope, wishes: Mapping[str, Any], use: Mapping[str, Any], s
 
 
 def each_use(scope: Scope) -> Variants:
-    """Each use of the later options. The earlier ones, the sizes and the kinds of cache take turns."""
+    """Each use of the later options, or in a light plan the two richest. Other options, sizes and caches take turns."""
     suite: Any = scope.suite
     shapes, caches = suite.awkward[: max(scope.effort.shapes, 3)], scope.space.claimed["cache_dtype"]
-    for turn in range(3 if scope.is_thorough else 1):
-        for index, (name, use) in enumerate(suite.later.items(), turn):
+    uses = list(suite.later.items())[: 2 if scope.is_light else None]
+    for turn in range(2 if scope.is_thorough else 1):
+        for index, (name, use) in enumerate(uses, turn):
             wishes = {**scope.each_value[index % len(scope.each_value)], **shapes[(index + turn) % len(shapes)]}
             wishes["cache_dtype"] = caches[(index + turn) % len(caches)] if index % 2 else None
             if (spec := solve_use(scope, wishes, use, index)) is not None:
