@@ -29,6 +29,7 @@ from hal.ops.latent_qkv.spec import LatentQKV, LatentQKVSpec
 from hal.ops.linear.spec import Linear, LinearSpec
 from hal.ops.mamba2.spec import Mamba2, Mamba2Spec
 from hal.ops.merge.spec import Merge, MergeSpec
+from hal.ops.mlp.spec import MLP, MLPSpec
 from hal.ops.moe.spec import MoE, MoESpec, SharedExpertSpec
 from hal.ops.norm.spec import Norm, NormSpec
 from hal.ops.pooled_attention.spec import PooledAttention, PooledAttentionSpec
@@ -42,10 +43,12 @@ from hal.ops.router.spec import Router, RouterSpec
 from hal.runtime.backend import Backend
 from hal.runtime.discovery import BackendStatus, get_backend, known_capabilities, list_backends
 from hal.runtime.graph_runner import GraphRunner
+from hal.runtime.module import OpModule
 
 __version__ = _version("hal-ops")
 
 __all__ = [
+    "MLP",
     "QKV",
     "ActivationSpec",
     "Attention",
@@ -83,6 +86,7 @@ __all__ = [
     "LinearScaling",
     "LinearSpec",
     "Llama3Scaling",
+    "MLPSpec",
     "Mamba2",
     "Mamba2Spec",
     "Merge",
@@ -92,6 +96,7 @@ __all__ = [
     "Norm",
     "NormSpec",
     "Op",
+    "OpModule",
     "PooledAttention",
     "PooledAttentionSpec",
     "Pooling",

@@ -12,7 +12,7 @@ from hal.cli._conform import conform
 from hal.cli._info import info
 from hal.cli._new_backend import new_backend
 from hal.cli._run import run
-from hal.core.terminal import printable
+from hal.core.terminal import printable, printable_diagnostics
 
 __all__ = ["main"]
 
@@ -41,6 +41,7 @@ def _options(
     pass
 
 
+@printable_diagnostics()
 def main() -> None:
     try:
         app()

@@ -7,6 +7,7 @@ import typer
 from rich.console import Console
 
 import hal
+from hal.core.terminal import printable, printable_json
 
 
 class _Model(str, Enum):
@@ -79,7 +80,9 @@ def bench(
             for scheme in options.quants:
                 for layer in model_specs(tune_for, dtype=options.dtype, quant=scheme).layers:
                     specs += layer.values()
-        progress.print(_bench.tune(chosen, options, specs, tokens), highlight=False, markup=False, soft_wrap=True)
+        progress.print(
+            printable(_bench.tune(chosen, options, specs, tokens)), highlight=False, markup=False, soft_wrap=True
+        )
 
     def announce(case: _bench.Case) -> None:
         # No spinner: its thread would take processor time from the kernels.
@@ -88,7 +91,7 @@ def bench(
 
     report = _bench.run(chosen, op or (), options, announce)
     if as_json:
-        print(report.model_dump_json(indent=2))
+        print(printable_json(report.model_dump_json(indent=2)))
     else:
         Console().print(report)
     if not report.results or any(result.disagrees_with for result in report.results):

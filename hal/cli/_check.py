@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import hal
+from hal.core.terminal import printable_json
 
 
 def check(
@@ -59,7 +60,7 @@ def check(
         graph=graph,
         strict=strict,
     )
-    print(report.model_dump_json(indent=2) if as_json else report)
+    print(printable_json(report.model_dump_json(indent=2)) if as_json else report)
     raise typer.Exit(0 if report else 1)
 
 

@@ -10,7 +10,7 @@ from rich.text import Text
 
 import hal
 from hal.core.limits import NEWEST
-from hal.core.terminal import printable
+from hal.core.terminal import printable, printable_json
 from hal.ops.registry import definitions
 from hal.vendor import Claims, all_options
 
@@ -33,7 +33,9 @@ def info(
                 _show(console, status.capabilities, is_default=status.name == default)
             else:
                 console.print(
-                    Text.assemble((f"{status.name}: not available", "bold"), printable(f"\n  {status.problem}\n"))
+                    Text.assemble(
+                        (printable(f"{status.name}: not available"), "bold"), printable(f"\n  {status.problem}\n")
+                    )
                 )
         return
     try:
@@ -44,7 +46,7 @@ def info(
         typer.echo(f"hal: {error}", err=True)
         raise typer.Exit(1) from error
     if as_json:
-        print(capabilities.model_dump_json(indent=2))
+        print(printable_json(capabilities.model_dump_json(indent=2)))
     else:
         _show(console, capabilities, is_default=False)
 
@@ -68,7 +70,7 @@ def _as_json(status: hal.BackendStatus) -> dict[str, Any]:
 
 def _show(console: Console, capabilities: hal.Capabilities, *, is_default: bool) -> None:
     target = capabilities.target
-    console.print(f"{capabilities.backend}: available{' (the default)' if is_default else ''}", style="bold")
+    console.print(printable(f"{capabilities.backend}: available{' (the default)' if is_default else ''}"), style="bold")
     facts = [
         target.device,
         target.chip,

@@ -18,6 +18,7 @@ import hal
 from hal import models
 from hal.core.files import read_text
 from hal.core.terminal import printable
+from hal.models._runner.offloaded import check_offloading
 from hal.models._runner.sampling import Sampler
 from hal.models._runner.stream import stream
 from hal.models._runner.timing import Stopwatch
@@ -43,6 +44,9 @@ def run(
     seed: Annotated[int, typer.Option(help="The same seed gives the same answers.")] = 0,
     backend: Annotated[str | None, typer.Option(help="By default, the best one on this machine.")] = None,
     emulate: Annotated[bool, typer.Option("--emulate", help="Run --backend without its hardware.")] = False,
+    experts_backend: Annotated[
+        str | None, typer.Option(help="Keep the MoE layers on this one, such as cpu if they do not fit the card.")
+    ] = None,
     graph: Annotated[
         bool | None,
         typer.Option("--graph/--no-graph", help="Decode from captured graphs; by default where that is proven."),
@@ -68,12 +72,16 @@ def run(
     # Whatever can be refused is refused before any weights are fetched.
     Sampler(temperature, top_p, seed)
     chosen = _backend_of_rank(backend, emulate)
+    apart = None if experts_backend is None else hal.get_backend(experts_backend)
     options: dict[str, Any] = {"dtype": dtype, "state_dtype": state_dtype, "quant": quant, "block_size": block_size}
     options |= {"head_quant": head_quant, "cache_dtype": cache_dtype}
     options |= {"max_tokens": max_tokens, "max_position": max_position}
     with _joined(chosen, tp, exchange) as ranks:
         speaks = ranks.shard.tp_rank == ranks.shard.ep_rank == 0
         log = Console(stderr=True, quiet=not speaks, highlight=False, markup=False, emoji=False, soft_wrap=True)
+        if apart:
+            check_offloading(bool(graph), ranks)
+            graph = False
         graph = _check(model, chosen, ranks, graph, options, log)
         tokenizer = models.load_tokenizer(model) if texts or calibration else None
         stop = models.stop_tokens(model, tokenizer)
@@ -82,11 +90,14 @@ def run(
             model,
             chosen,
             ranks=ranks,
+            experts_backend=apart,
             calibration=_calibration_ids(calibration, tokenizer, max_tokens) if calibration else (),
             capture=graph,
             progress=lambda layers: track(layers, f"Loading on {chosen.name}", console=log),
             **options,
         )
+        if apart:
+            log.print(f"{apart.name} holds {decoder.expert_bytes / 1e6:.1f} MB of experts")
         if dist.is_initialized():
             print(f"rank {dist.get_rank()} holds {decoder.expert_bytes / 1e6:.1f} MB of experts", file=sys.stderr)
 

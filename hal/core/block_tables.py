@@ -26,14 +26,18 @@ def read_tables(
     """
     needed = -(-kv_lens // block_size)
     width = max(1, int(needed.max(initial=0)))
-    columns = np.arange(width, dtype=np.int32)
     given = _as_array("block_tables", block_tables)
     if _is_integers(given, 2) and len(given) == len(needed) and given.shape[1] >= width:
         given = given[:, :width]
     else:
         given = _from_rows(listed("block_tables", block_tables, len(needed)), needed.tolist(), kv_lens, width)
-    table = np.zeros(given.shape, given.dtype.newbyteorder("="))
-    np.copyto(table, given, where=columns < needed.astype(np.int32)[:, None])
+    # Wider entries are narrowed as they are copied, which halves the later passes, unless one would not survive it.
+    narrows = (
+        np.can_cast(given.dtype, np.int32) or -INT32_MAX <= given.min(initial=0) <= given.max(initial=0) <= INT32_MAX
+    )
+    table = given.astype(np.int32 if narrows else given.dtype, order="C")
+    for row in np.flatnonzero(needed < width).tolist():
+        table[row, needed[row] :] = 0
 
     freed = np.zeros_like(needed)
     if table.min(initial=0) < 0:
@@ -41,7 +45,7 @@ def read_tables(
         leading = np.where(is_freed.all(1), width, is_freed.argmin(1))
         freed = np.minimum(leading, (kv_lens - query_lens) // block_size)  # no new token goes to a freed block
         if np.count_nonzero(table < 0) != freed.sum():
-            row, column = np.argwhere((table < 0) & (columns >= freed[:, None]))[0]
+            row, column = np.argwhere((table < 0) & (np.arange(width) >= freed[:, None]))[0]
             raise InvalidInput(
                 f"block_tables[{row}][{column}] is {table[row, column]}, which is out of range; expected 0 to "
                 f"{INT32_MAX}, or -1 for freed blocks, which come first and hold no new token"

@@ -10,6 +10,7 @@ from pydantic import Field, JsonValue
 from hal.core.errors import InvalidInput
 from hal.core.limits import Claims, GraphLevel
 from hal.core.spec import Spec
+from hal.core.terminal import printable
 from hal.core.types import FLOAT_DTYPES, CacheLayout, Count, Model, Scalar
 
 Evidence = Literal["device", "interpreted", "emulated"]
@@ -51,7 +52,7 @@ class Support(Model):
     def __str__(self) -> str:
         tier = "native" if self.native else "fallback"
         verdict = f"{self.kernel} ({tier}, {self.evidence})" if self else "unsupported"
-        return "\n  ".join([f"{self.op}: {verdict}", *self.reasons])
+        return printable("\n  ".join([f"{self.op}: {verdict}", *self.reasons]))
 
 
 class Verdict(NamedTuple):

@@ -1,7 +1,16 @@
 """The errors and warnings that `hal` raises."""
 
+from hal.core.terminal import printable
 
-class HalError(Exception):
+
+class _Printable(Exception):
+    """Messages quote configs, documents and plugins, and end up on a terminal."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class HalError(_Printable):
     """Base of every error that `hal` raises."""
 
 
@@ -25,5 +34,5 @@ class CollectiveError(HalError):
     """An exchange between ranks failed, as when a rank has died."""
 
 
-class FallbackWarning(UserWarning):
+class FallbackWarning(_Printable, UserWarning):
     """The portable tier, or another backend, runs in place of a native kernel."""

@@ -107,6 +107,8 @@ class _Float(WeightFormat):
         return noise * columns**-0.5
 
     def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if matrix.values.dtype is torch.float16:  # whose range would not hold every product that a later stage shrinks
+            return super().multiply(x, matrix)
         return (x.to(matrix.values.dtype) @ matrix.values.mT).float()
 
 

@@ -39,6 +39,14 @@ def may_sync(spec: Spec[Any]) -> bool:
     return not spec.capture and not is_capturing()
 
 
+def stays_wide(dtype: torch.dtype, *parts: Any) -> bool:
+    """Whether a composed kernel is to hand float32 to its parts' kernels, so that float16 overflows in no stage.
+
+    Only those of the portable tier take it. They answer in the dtype that they are given.
+    """
+    return dtype is torch.float16 and not any(part.support.native for part in parts if part is not None)
+
+
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     x = x.float()
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight

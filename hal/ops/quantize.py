@@ -17,6 +17,7 @@ from hal.formats.matrix import PIECE_ELEMENTS
 from hal.formats.registry import FORMATS
 from hal.ops.experts.portable import activate
 from hal.ops.experts.spec import ExpertsSpec
+from hal.ops.mlp.spec import MLPSpec
 from hal.ops.moe.spec import MoESpec
 
 # An expert that saw fewer calibration tokens than this is calibrated on all of them.
@@ -79,6 +80,9 @@ def quantize(
                 inputs = _expert_inputs(experts, name, floats, calibration, routing)
             elif part is first:
                 inputs = iter([calibration])
+            elif isinstance(spec, MLPSpec):
+                hidden = calibration @ floats["w13"].float().T + floats.get("b13", 0)
+                inputs = iter([activate(hidden, spec.activation, spec.gated)])
         out |= _encode_stack(part, floats[name], inputs, strength, encoding)
     return out
 

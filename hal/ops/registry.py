@@ -40,6 +40,9 @@ from hal.ops.mamba2.spec import Mamba2
 from hal.ops.merge.portable import PortableMerge
 from hal.ops.merge.sample import MergeSample
 from hal.ops.merge.spec import Merge
+from hal.ops.mlp.portable import ComposedMLP
+from hal.ops.mlp.sample import MLPSample
+from hal.ops.mlp.spec import MLP
 from hal.ops.moe.portable import ComposedMoE
 from hal.ops.moe.sample import MoESample
 from hal.ops.moe.spec import MoE
@@ -66,6 +69,7 @@ _BUILT_IN = (
     OpDefinition(Router, (portable_offer(PortableRouter),), RouterSample),
     OpDefinition(Experts, (portable_offer(PortableExperts),), ExpertsSample),
     OpDefinition(MoE, (portable_offer(ComposedMoE),), MoESample),
+    OpDefinition(MLP, (portable_offer(ComposedMLP),), MLPSample),
     OpDefinition(Linear, (portable_offer(PortableLinear),), LinearSample),
     OpDefinition(Norm, (portable_offer(PortableNorm),), NormSample),
     OpDefinition(Attention, (portable_offer(PortableAttention),), AttentionSample),

@@ -114,6 +114,12 @@ class Backend:
     def __repr__(self) -> str:
         return f"<hal backend {self.name} on {self.device}>"
 
+    def _rebuild(self, op: Any, tensors: dict[str, Any]) -> Any:
+        """An op with the same spec, kernel and groups, on other weights."""
+        backend = copy.copy(self)
+        backend._pinned = {op.spec.op: op.support.kernel}
+        return backend.build(op.spec, **tensors, **op._kernel.groups)
+
     def _select(self, spec: Spec[Any], *, run_trials: bool) -> Support:
         def judge(claims: Claims, spec: Spec[Any]) -> Verdict:
             if self._chosen_by_hand:

@@ -16,7 +16,7 @@ from hal.core.batch import Batch, Bucket
 from hal.core.collectives import in_step
 from hal.core.errors import FallbackWarning, InvalidInput
 from hal.core.graph.compiling import is_tracing
-from hal.core.graph.state import Uses, capturing, is_capturing, state
+from hal.core.graph.state import Uses, Verifiable, capturing, is_capturing, state
 from hal.core.graph.tracers import foreign_tracer
 from hal.core.host_lists import read_integers
 from hal.core.memory import Held, plain
@@ -35,7 +35,7 @@ class _Graph:
     arguments: list[Argument]  # padded to the bucket
     written: list[int]  # the positions of the inputs that the step changes in place
     outputs: Outputs
-    memory: Collection[Held]
+    memory: Collection[Verifiable]
     replay: Replay
 
 

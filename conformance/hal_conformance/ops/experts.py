@@ -107,16 +107,7 @@ def pick_experts(pick: Picker, experts: int, top_k: int, shared_quant: hal.Quant
     gated = pick.option("gated") or kind in ("gpt_oss", "situ")
     if pick.option("has_expert_map"):
         local = pick.size("num_local_experts", experts - experts // 3, lambda count: count <= experts)
-    activation = hal.ActivationSpec(
-        kind=kind,
-        limit=pick.free("limit", 1.25, 0.75) if gated and kind != "situ" and pick.option("clamped") else None,
-        alpha=pick.free("alpha", 1.702, 1.0) if kind == "gpt_oss" else 1.702,
-        **(
-            {"gate_cap": pick.free("gate_cap", 4.0, 0.5), "up_cap": pick.free("up_cap", 25.0, 1.5)}
-            if kind == "situ"
-            else {}
-        ),
-    )
+    activation = pick_activation(pick, kind, gated)
     return hal.ExpertsSpec(
         num_experts=experts,
         top_k=top_k,
@@ -127,6 +118,19 @@ def pick_experts(pick: Picker, experts: int, top_k: int, shared_quant: hal.Quant
         quant=quant,
         num_local_experts=local,
         **pick.options("dtype", "weight_input", "has_bias"),
+    )
+
+
+def pick_activation(pick: Picker, kind: Any, gated: bool) -> hal.ActivationSpec:
+    return hal.ActivationSpec(
+        kind=kind,
+        limit=pick.free("limit", 1.25, 0.75) if gated and kind != "situ" and pick.option("clamped") else None,
+        alpha=pick.free("alpha", 1.702, 1.0) if kind == "gpt_oss" else 1.702,
+        **(
+            {"gate_cap": pick.free("gate_cap", 4.0, 0.5), "up_cap": pick.free("up_cap", 25.0, 1.5)}
+            if kind == "situ"
+            else {}
+        ),
     )
 
 
@@ -200,7 +204,7 @@ def activation(draw: Draw) -> Calls:
     """Exact gates and ups, from the negative tail where the two GELUs part to where exponentials overflow."""
     w13, inner = draw.weights["w13"].zero_(), _experts(draw).intermediate_size
     # Column 0 is the gate of the even units and column 1 that of the odd ones. Column 2 is every up.
-    w13[:, 0:inner:2, 0] = w13[:, 1:inner:2, min(1, w13.shape[2] - 1)] = w13[:, inner:, -1] = 1
+    w13[..., 0:inner:2, 0] = w13[..., 1:inner:2, min(1, w13.shape[-1] - 1)] = w13[..., inner:, -1] = 1
     if "b13" in draw.weights:
         draw.weights["b13"].zero_()
     if draw.dtype is torch.float16 and "shared_w13" in draw.weights:
@@ -208,7 +212,7 @@ def activation(draw: Draw) -> Calls:
         rescale(draw, "shared_w13", -4)
     tail = 1 if draw.dtype is torch.float32 else 0
     rows = [(-3.5, tail, 4), (-2.5, tail, -3), (-1, 0, 0.5), (0.5, 0, -8), (2, 0, 8), (-100, 1, 2), (100, -12, 0.125)]
-    if w13.shape[2] < 3 or inner < 2:
+    if w13.shape[-1] < 3 or inner < 2:
         rows = [(1, 1, 1)]
     for call in _routed(draw, len(rows), f"(gate, gate, up) of {rows}"):
         values = torch.tensor(rows).repeat(call.tokens, 1)[: call.tokens]

@@ -6,22 +6,25 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import torch
 
 if TYPE_CHECKING:
     from hal.core.graph.tape import Tape
-    from hal.core.memory import Held
 
 T = TypeVar("T")
+
+
+class Verifiable(Protocol):
+    def verify(self) -> None: ...
 
 
 @dataclass
 class Uses:
     """What a step's ops check at each call, and a replay has to check for them."""
 
-    memory: set[Held] = field(default_factory=set)
+    memory: set[Verifiable] = field(default_factory=set)
     groups: set[Any] = field(default_factory=set)
 
 

@@ -66,20 +66,17 @@ class SparseBlock:
 
 
 class DenseBlock:
-    """One expert that every token chooses."""
-
     def __init__(self, load: Loader, layer: str, specs: Specs, whole: Specs, names: Sequence[Network] = ()) -> None:
         hidden, size = whole["mlp"].hidden_size, whole["mlp"].intermediate_size
         modules = _stored_network(load, layer, names or load.family.names.dense)
         own = load.channels(size, specs["mlp"].quant)
         w13, w2 = _network(load, modules, hidden, size, own)
         biases = _dense_biases(load, modules, hidden, size, own) if whole["mlp"].has_bias else {}
-        self.expert = load.experts(f"{layer}.mlp", specs["mlp"], [w13], [w2], **biases)
+        self.mlp = load.mlp(f"{layer}.mlp", specs["mlp"], w13, w2, **biases)
         self.ranks = load.ranks
 
     def __call__(self, x: Tensor) -> Tensor:
-        weights, ids = x.new_ones(len(x), 1, dtype=torch.float32), x.new_zeros(len(x), 1, dtype=torch.int32)
-        return self.ranks.sum(self.expert(x, weights, ids))
+        return self.ranks.sum(self.mlp(x))
 
 
 def _own_rule(load: Loader, layer: str, router: hal.RouterSpec) -> Callable[[Tensor], tuple[Tensor, Tensor]]:

@@ -19,6 +19,7 @@ from hal.models._runner.checkpoint import Checkpoint
 from hal.models._runner.decoder import Decoder, Layer
 from hal.models._runner.handover import Handover
 from hal.models._runner.loader import Loader
+from hal.models._runner.offloaded import check_offloading
 from hal.models._runner.ranks import Ranks
 from hal.models._runner.residual import load_streams
 from hal.models._runner.weight_files import find_weights
@@ -51,14 +52,18 @@ def load(
     max_drafts: int = 0,
     saves_state: bool = False,
     ranks: Ranks | None = None,
+    experts_backend: hal.Backend | None = None,
     progress: Progress = iter,
 ) -> Decoder:
     """A Hugging Face name or a folder of safetensors, on `backend`. The options are those of `model_specs`.
 
     `max_tokens` bounds one step. With quant="w8a8", one step of `calibration` token ids sets the smoothing vectors.
+    `experts_backend` keeps the MoE ops on another backend, such as `cpu` for a model too large for its card.
     `progress` wraps the range of layers, as tqdm does.
     """
     backend, ranks, config = backend or hal.get_backend(), ranks or Ranks(), load_config(model)
+    if experts_backend is not None:
+        check_offloading(capture, ranks)
     sizes = {"max_tokens": max_tokens, "max_position": max_position, "block_size": block_size}
     formats = {"dtype": dtype, "state_dtype": state_dtype, "quant": quant, "head_quant": head_quant}
     sizes |= {"max_drafts": max_drafts, "saves_state": saves_state}
@@ -77,6 +82,7 @@ def load(
         specs = derive(config, options.model_copy(update={"dtype": stored.values.dtype}))
     loader = Loader(backend, checkpoint, config, ranks, specs.dtype, quantize=options.quant is not None)
     loader.max_drafts, loader.saves_state = options.max_drafts, options.saves_state
+    loader.experts_backend = experts_backend
     table = loader.copy(stored.floats(), specs.dtype)
     del stored
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -19,6 +19,7 @@ from hal.models._family import Family
 from hal.models._layers import column_block
 from hal.models._runner.checkpoint import Checkpoint
 from hal.models._runner.layer_norm import LayerNorm
+from hal.models._runner.offloaded import Offloaded
 from hal.models._runner.ranks import Ranks
 from hal.models._stored_quant.matrix import StoredMatrix, common_format
 
@@ -41,6 +42,8 @@ class Loader:
     calibrating: bool = False
     """Build float ops that keep their input in `inputs`, for the quantised op of the same name to be smoothed with."""
     inputs: dict[str, Tensor] = field(default_factory=dict)
+    experts_backend: hal.Backend | None = None
+    """Where the MoE ops are built, if not on `backend`. Their matrices go there straight from the files."""
 
     @property
     def family(self) -> Family:
@@ -89,11 +92,11 @@ class Loader:
         bias = self.vector(f"{module}.bias", whole.out_features) if whole.has_bias else None
         return self.projection(module, spec, [weight], bias=bias if spec.has_bias else None)
 
-    def experts(
-        self, name: str, spec: hal.ExpertsSpec, w13: Sequence[Rows], w2: Sequence[Rows], **biases: Tensor
-    ) -> Any:
-        spec, tensors = self._experts(name, spec, w13, w2, biases, self.inputs.pop(name, None))
-        return self._built(name, spec, tensors)
+    def mlp(self, name: str, spec: hal.ExpertsSpec, w13: Rows, w2: Rows, **biases: Tensor) -> Any:
+        """`model_specs` describes a dense network as a single expert, and `biases` are stacks of one."""
+        spec, stacks = self._experts(name, spec, [w13], [w2], biases, self.inputs.pop(name, None))
+        dense = hal.MLPSpec(**{field: getattr(spec, field) for field in hal.MLPSpec.model_fields})
+        return self._built(name, dense, {key: stack[0] for key, stack in stacks.items()})
 
     def moe(
         self,
@@ -103,6 +106,10 @@ class Loader:
         shared: tuple[Rows, Rows] | None,
         **tensors: Tensor,
     ) -> Any:
+        if (apart := self.experts_backend) is not None:
+            there = {key: tensor.to(apart.device) for key, tensor in tensors.items()}
+            moe = replace(self, backend=apart, experts_backend=None).moe(name, spec, routed, shared, **there)
+            return Offloaded(moe, apart.device)
         x, routing = self.inputs.pop(name, None), None
         if "router_weight" not in tensors:  # smoothing needs each token's experts
             x = None

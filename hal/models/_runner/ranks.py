@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Literal, TypeVar
@@ -12,6 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 import hal
+from hal.core.collectives import in_step, reporting
+from hal.core.graph.compiling import is_tracing
 from hal.models._shard import Shard
 
 Exchange = Literal["replicated", "all_to_all"]
@@ -54,7 +57,8 @@ class Ranks:
     def sum(self, share: Tensor) -> Tensor:
         """The sum over the tensor-parallel ranks, in place."""
         if self.shard.tp_size > 1 and len(share):
-            dist.all_reduce(share, group=self.tp_group)
+            with nullcontext() if is_tracing() else in_step([self.tp_group]):
+                dist.all_reduce(share, group=self.tp_group)
         return share
 
     def gather(self, value: T) -> list[T]:
@@ -62,5 +66,6 @@ class Ranks:
         if self.exchange == "replicated":
             return [value]
         values = [value] * self.shard.ep_size
-        dist.all_gather_object(values, value, self.ep_group)
+        with in_step([self.ep_group]), reporting("the exchange of tokens"):
+            dist.all_gather_object(values, value, self.ep_group)
         return values

@@ -47,6 +47,13 @@ class ActivationSpec(Model):
         return _NAMED_ACTIVATIONS.get(value, {"kind": value}) if isinstance(value, str) else value
 
 
+def check_gate(gated: bool, activation: ActivationSpec) -> None:
+    if not gated and (activation.kind == "gpt_oss" or activation.limit):
+        raise ValueError("gated is False; the gpt_oss activation and a limit both need a gate")
+    if activation.kind == "situ" and (activation.limit or not gated):
+        raise ValueError("the situ activation needs a gate, and takes no limit")
+
+
 class ExpertsSpec(Spec["Experts"]):
     """sum over choices of weight * (w2 @ activation(w13 @ x + b13) + b2). With `weight_input`, x is weighted instead.
 
@@ -86,10 +93,7 @@ class ExpertsSpec(Spec["Experts"]):
         check_top_k(self.top_k, self.num_experts)
         if (self.num_local_experts or 0) > self.num_experts:
             raise ValueError(f"num_local_experts is {self.num_local_experts}; expected at most {self.num_experts}")
-        if not self.gated and (self.activation.kind == "gpt_oss" or self.activation.limit):
-            raise ValueError("gated is False; the gpt_oss activation and a limit both need a gate")
-        if self.activation.kind == "situ" and (self.activation.limit or not self.gated):
-            raise ValueError("the situ activation needs a gate, and takes no limit")
+        check_gate(self.gated, self.activation)
         return self
 
     def traits(self) -> dict[str, Scalar]:

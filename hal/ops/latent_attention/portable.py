@@ -80,8 +80,9 @@ class PortableLatentAttention(LatentAttentionKernel):
     def _attend(self, q: Tensor, cache: LatentCache, tables: Tensor, tiles: Iterable[Tile]) -> Results:
         """q is [n * m, heads, query_dim]: n block tables with m queries each."""
         spec, size = self.spec, cache.block_size
+        stage = torch.float32 if spec.dtype is torch.float16 else spec.dtype  # an absorbed query may pass 65504
         if spec.head_dim:
-            absorbed = (q[..., : spec.head_dim].transpose(0, 1) @ self._key_up).transpose(0, 1)
+            absorbed = (q[..., : spec.head_dim].transpose(0, 1).to(stage) @ self._key_up.to(stage)).transpose(0, 1)
             q = torch.cat([absorbed, q[..., spec.head_dim :]], -1)
         queries = q.float().unflatten(0, (len(tables), -1)) * (spec.scale or 1.0)  # [n, m, heads, width]
         total = queries.new_zeros(*queries.shape[:3], spec.latent_dim)
@@ -103,7 +104,7 @@ class PortableLatentAttention(LatentAttentionKernel):
             kept, weights = (peak - new_peak).exp(), (scores - new_peak).exp()
             total = total * kept + (weights.flatten(1, 2) @ rows[..., : spec.latent_dim]).view(total.shape)
             peak, mass = new_peak, mass * kept + weights.sum(-1, keepdim=True)
-        out = (total / mass.clamp(min=1e-30)).flatten(0, 1).to(q.dtype)
+        out = (total / mass.clamp(min=1e-30)).flatten(0, 1).to(stage)
         if spec.head_dim:
-            out = (out.transpose(0, 1) @ self._value_up.mT).transpose(0, 1)
-        return out, (peak + mass.log()).flatten(0, 1)[..., 0]
+            out = (out.transpose(0, 1) @ self._value_up.to(stage).mT).transpose(0, 1)
+        return out.to(spec.dtype), (peak + mass.log()).flatten(0, 1)[..., 0]

@@ -6,7 +6,7 @@ from torch import Tensor
 from hal.core.batch import Batch
 from hal.ops.latent_attention.cache import LatentCache
 from hal.ops.latent_qkv.spec import LatentQKVKernel
-from hal.ops.portable_math import rms_norm
+from hal.ops.portable_math import rms_norm, stays_wide
 from hal.ops.rotation import Rotation
 
 
@@ -32,7 +32,7 @@ class PortableLatentQKV(LatentQKVKernel):
             q, rows = (turn(each, batch.positions) for turn, each in zip(self._rotations, (q, rows), strict=True))
         if spec.deinterleaved:
             q, rows = self._deinterleave(q), self._deinterleave(rows)
-        cache.write(rows.to(x.dtype), batch.slots)
+        cache.write(rows.to(cache.dtype), batch.slots)
         return q.to(x.dtype, copy=not (spec.query_norm or spec.rope)).contiguous()
 
     def _deinterleave(self, x: Tensor) -> Tensor:
@@ -49,10 +49,14 @@ class ComposedLatentQKV(LatentQKVKernel):
         if self.spec.query_rank:
             self._q_norm, self._q_up = self._build_named("q_norm"), self._build_named("q_up")
         self._rest = self._build_part("rope_store")
+        queries = (self._q_norm, self._q_up) if self.spec.query_rank else ()
+        self._stays_wide = stays_wide(self.spec.attention.dtype, self._projection, self._rest, *queries)
 
     def __call__(
         self, x: Tensor, cache: LatentCache, batch: Batch, kv: Tensor | None
     ) -> Tensor | tuple[Tensor, Tensor]:
+        if self._stays_wide:
+            return self._in_float32(x, cache, batch)
         projected, width = self._projection(x), self._widths[0]
         q, kv = projected[:, :width], projected[:, width:]
         if not self.spec.query_rank:
@@ -60,6 +64,14 @@ class ComposedLatentQKV(LatentQKVKernel):
         latent = self._q_norm(q)
         q = self._rest(self._q_up(latent), cache, batch, kv=kv)
         return (q, latent) if self.spec.returns_query_latent else q
+
+    def _in_float32(self, x: Tensor, cache: LatentCache, batch: Batch) -> Tensor | tuple[Tensor, Tensor]:
+        latent, kv = self._projection._kernel(x.float()).tensor_split([self._widths[0]], 1)
+        if self.spec.query_rank:
+            latent = self._q_norm._kernel(latent, None, None)
+        q = self._q_up._kernel(latent) if self.spec.query_rank else latent
+        q = self._rest._kernel(q, cache, batch, kv).to(x.dtype)
+        return (q, latent.to(x.dtype)) if self.spec.returns_query_latent else q
 
     def weights(self) -> dict[str, Tensor]:
         up = self._q_up.weights() if self.spec.query_rank else {}

@@ -12,6 +12,6 @@ class PortableLinear(LinearKernel):
 
     @without_autocast
     def __call__(self, x: Tensor) -> Tensor:
-        if self.spec.quant is None and not self.spec.has_bias:
+        if self.spec.quant is None and not self.spec.has_bias and x.dtype is self.spec.dtype:
             return F.linear(x, self._matrix.values)
         return self._matrix.project(x).to(x.dtype)

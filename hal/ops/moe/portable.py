@@ -9,7 +9,7 @@ from torch import Tensor
 from hal.core.collectives import gather_objects
 from hal.core.errors import InvalidInput
 from hal.ops.moe.spec import MoEKernel, Reduced, Routing
-from hal.ops.portable_math import without_autocast
+from hal.ops.portable_math import stays_wide, without_autocast
 
 
 class ComposedMoE(MoEKernel):
@@ -27,11 +27,13 @@ class ComposedMoE(MoEKernel):
         if spec.ep_size > 1:
             self._exchange.prepare(self._owners, self.experts._kernel)
         self.shared = self._build_part("shared", "shared_") if spec.shared else None
+        self._stays_wide = stays_wide(spec.experts.dtype, self.experts, self.shared)
         if (weight := self.tensors.get("router_weight")) is not None:
             dtype = torch.promote_types(weight.dtype, spec.experts.dtype)
             dtype = torch.promote_types(dtype, spec.router_dtype or dtype)
-            # Rounding the product before a bias is added could move a choice by more than a near-tie.
-            self._router_weight = weight.to(torch.float32 if spec.has_logit_bias else dtype)
+            # Rounding the product before a bias is added could move a choice by more than a near-tie, and
+            # float16 logits could overflow.
+            self._router_weight = weight.to(torch.float32 if spec.has_logit_bias or dtype is torch.float16 else dtype)
 
     def __call__(
         self, x: Tensor, token_ids: Tensor | None, logits: Tensor | None, routing: Routing | None
@@ -59,15 +61,21 @@ class ComposedMoE(MoEKernel):
 
     def combine(self, x: Tensor, routing: Routing) -> Tensor:
         """The routed and the shared output, summed. Called only when there is a shared expert."""
+        if self._stays_wide and self.shared:
+            wide = x.float()
+            return (self.experts._kernel(wide, *routing) + self.shared._kernel(wide, *self._to_shared(x))).to(x.dtype)
         return self.experts(x, *routing) + self.shared_expert(x)
 
-    @without_autocast
     def shared_expert(self, x: Tensor) -> Tensor:
         assert self.shared is not None
+        return self.shared(x, *self._to_shared(x))
+
+    @without_autocast
+    def _to_shared(self, x: Tensor) -> Routing:
         ids = x.new_zeros(len(x), 1, dtype=torch.int32)
         if "shared_gate" in self.tensors:
-            return self.shared(x, F.linear(x.float(), self.tensors["shared_gate"][None]).sigmoid(), ids)
-        return self.shared(x, torch.ones_like(ids, dtype=torch.float32), ids)
+            return F.linear(x.float(), self.tensors["shared_gate"][None]).sigmoid(), ids
+        return torch.ones_like(ids, dtype=torch.float32), ids
 
     def weights(self) -> dict[str, Tensor]:
         shared = self.shared.weights() if self.shared else {}

@@ -3,7 +3,7 @@ from torch import Tensor
 
 from hal.core.batch import Batch
 from hal.ops.attention.cache import KVCache
-from hal.ops.portable_math import rms_norm
+from hal.ops.portable_math import rms_norm, stays_wide
 from hal.ops.qkv.spec import QKVKernel
 
 
@@ -35,7 +35,7 @@ class PortableQKV(QKVKernel):
             q, k = self.rotate(q, k, batch.positions)
         if spec.temperature:
             q = q * spec.temperature.factors(batch.positions)[:, None, None]
-        self.store(k.to(x.dtype), v, cache, batch.slots)
+        self.store(k.to(cache.dtype), v.to(cache.dtype), cache, batch.slots)
         return q.to(x.dtype, copy=not (spec.qk_norm or spec.rope)).contiguous()
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -73,13 +73,19 @@ class ComposedQKV(QKVKernel):
         self._projection = None if self.spec.projected else self._build_part("projection")
         self._rest = self._build_part("rope_store")
         self._width = sum(self.spec.widths[:3])
+        self._stays_wide = stays_wide(self.spec.attention.dtype, self._projection, self._rest)
 
     def __call__(self, x: Tensor, cache: KVCache, batch: Batch) -> Tensor | tuple[Tensor, Tensor]:
-        projected = self._projection(x) if self._projection else x
+        if self._projection and self._stays_wide:
+            projected = self._projection._kernel(x.float())
+            q = self._rest._kernel(projected[:, : self._width], cache, batch).to(x.dtype)
+        else:
+            projected = self._projection(x) if self._projection else x
+            q = self._rest(projected[:, : self._width] if self.spec.output_gate else projected, cache, batch)
         if not self.spec.output_gate:
-            return self._rest(projected, cache, batch)
-        q = self._rest(projected[:, : self._width], cache, batch)
-        return q, projected[:, self._width :].unflatten(1, q.shape[1:]).clone(memory_format=torch.contiguous_format)
+            return q
+        gate = projected[:, self._width :].unflatten(1, q.shape[1:])
+        return q, gate.to(x.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def weights(self) -> dict[str, Tensor]:
         return self._projection.weights() if self._projection else {}

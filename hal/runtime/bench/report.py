@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hal.core.capabilities import Target
+from hal.core.terminal import printable
 from hal.core.types import Model
 
 
@@ -62,4 +63,4 @@ class Report(Model):
             notes.append(
                 "Call overhead, us: " + ", ".join(f"{op} {us:.1f}" for op, us in self.call_overhead_us.items())
             )
-        return Group(Text(heading), table, *map(Text, notes))
+        return Group(Text(printable(heading)), table, *(Text(printable(note)) for note in notes))

@@ -34,7 +34,7 @@ def run_experts(spec: hal.ExpertsSpec, tensors: Tensors, x: Tensor, weights: Ten
     return out
 
 
-def activate(spec: hal.ExpertsSpec, h: Tensor) -> Tensor:
+def activate(spec: hal.ExpertsSpec | hal.MLPSpec, h: Tensor) -> Tensor:
     activation = spec.activation
     gate, up = h.chunk(2, -1) if spec.gated else (h, torch.ones_like(h))
     if activation.limit is not None:
