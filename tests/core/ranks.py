@@ -103,6 +103,22 @@ def refusal(spec, arguments):
         return str(problem)
 
 
+def after_a_refusal(backend, groups, from_graph):
+    """Rank 0 is given one bad input and carries on. What each of three steps raises."""
+    group = dist.new_group(timeout=timedelta(seconds=20))
+    spec, arguments = shard(FLOAT.replace(capture=True), groups | {"ep_group": group})
+    op = backend.build(spec, **arguments)
+    step, raised = hal.GraphRunner(backend, lambda x: op(x), [4]) if from_graph else op, []
+    step(tokens(3, 0))
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1), group)
+    for index in range(3):
+        with pytest.raises(hal.HalError) as caught:
+            step(None if RANK == index == 0 else tokens(3, index))
+        raised.append(caught.typename)
+    dist.barrier()
+    return raised
+
+
 def main():
     dist.init_process_group("gloo", f"file://{sys.argv[3]}", timedelta(seconds=120), WORLD, RANK)
     cpu, errors, last = hal.get_backend("cpu"), {}, RANK == WORLD - 1
@@ -128,6 +144,8 @@ def main():
         "weights": refusal(spec, arguments | ({"w2": None} if last else {})),
         "map": refusal(spec, arguments | {"expert_map": torch.tensor([0] + [-1] * 6)}),
     }
+
+    report["out of step"] = [after_a_refusal(cpu, grids[1], from_graph) for from_graph in (False, True)]
 
     group = dist.new_group(timeout=timedelta(seconds=20))
     spec, arguments = shard(FLOAT, grids[1] | {"ep_group": group})

@@ -37,7 +37,7 @@ SPOILERS = {
     "freed": lambda x: shrunk(at_an_offset(x), 0),
     "one byte short": lambda x: shrunk(at_an_offset(x), 2 * x.nbytes - 1),
     "short and strided": lambda x: shrunk(torch.stack([x, x], -1)[..., 1], x.nbytes + 8),
-    "wrapped": lambda x: torch.Tensor._make_wrapper_subclass(Wrapper, x.shape, storage_offset=8),
+    "wrapped": lambda x: torch.Tensor._make_wrapper_subclass(Wrapper, x.shape, x.stride(), 8),
     "negated": lambda x: torch.complex(x, -x).conj().imag,
     "all zero, with no memory": lambda x: torch._efficientzerotensor(x.shape),
 }

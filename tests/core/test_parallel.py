@@ -39,6 +39,8 @@ def test_ranks_agree_with_one_process_and_fail_together(world, tmp_path):
         assert "disagree on the spec: router.scale is 1.0 on rank" in report["spec"]
         assert "missing w2" in report["weights"]
         assert "puts expert 0 on 2 ranks" in report["map"]
+        first = "CollectiveError" if rank else "InvalidInput"
+        assert report["out of step"] == [[first, "CollectiveError", "CollectiveError"]] * 2
     assert all("a rank has died" in report["death"] for report in reports[:-1])
 
 
