@@ -17,6 +17,7 @@ from rich.text import Text
 from hal import InvalidInput
 from hal_conformance._formats import printable
 from hal_conformance._options import Options, parse_emulation
+from hal_conformance._regressions import read_report, regressions
 from hal_conformance._report import Report, Result
 from hal_conformance._run import Interrupted, run
 from hal_conformance._session import Session
@@ -30,6 +31,7 @@ def conform(
     as_json: bool,
     junit: Path | None,
     html: Path | None,
+    compare: Path | None = None,
     **options: Any,
 ) -> bool:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a vendor's text must not fail a run in an ASCII locale
@@ -39,6 +41,7 @@ def conform(
         with Session(Options(**options)) as session:
             print(*(printable(case.id) for case in session.cases), sep="\n")
         return True
+    saved = read_report(compare) if compare else None
     for path in (junit, html):
         if path:
             _write(path, None)  # before the run, so that a wrong path does not cost it
@@ -58,7 +61,14 @@ def conform(
         _write(junit, report.to_junit())
     if html:
         _write(html, report.to_html())
-    return report.passed
+    if saved is None:
+        return report.passed
+    is_whole = not (options["cases"] or options["model"] or options["replay"] or options["fail_fast"])
+    lost = regressions(saved, report, is_whole=is_whole and not report.interrupted)
+    for line in [*(f"REGRESSION: {each}" for each in lost), f"{len(lost)} regressions against {compare}"]:
+        print(printable(line), file=sys.stderr)
+    stopped_early = report.interrupted or (options["fail_fast"] and report.failures)
+    return bool(report.results) and not lost and not stopped_early
 
 
 def _run_with_progress(options: dict[str, Any]) -> Report:

@@ -31,6 +31,8 @@ class Options:
     timeout: float | None = None
     waivers: Path | str | None = None
     fail_fast: bool = False
+    model: str | None = None
+    replay: Path | str | None = None
 
     def __post_init__(self) -> None:
         for name in ("ops", "cases"):
@@ -42,6 +44,10 @@ class Options:
             suite_of(op)
         if self.effort not in (None, *EFFORTS):
             raise InvalidInput(f"effort is {self.effort!r}; expected one of {', '.join(EFFORTS)}")
+        if self.model is not None and self.replay is not None:
+            raise InvalidInput("model and replay are both given; expected one of them")
+        if self.world_size > 1 and (self.model is not None or self.replay is not None):
+            raise InvalidInput("world_size is above 1; a model's specs and a saved call are tested on one rank")
         if self.world_size < 1:
             raise InvalidInput(f"world_size is {self.world_size}; expected 1 or more")
         if self.timeout is not None and not 0 < self.timeout < 1e6:
@@ -60,6 +66,7 @@ class Options:
         for name, value in self.emulate.items() if isinstance(self.emulate, Mapping) else ():
             words += ["--option", f"{name}={value if _parse(str(value)) == value else json.dumps(value)}"]
         given = {"device": self.device, "effort": self.effort, "seed": self.seed, "timeout": self.timeout}
+        given |= {"model": self.model, "replay": self.replay and str(self.replay)}
         given["world-size"] = self.world_size if self.world_size > 1 else None
         words += [word for name, value in given.items() if value for word in (f"--{name}", str(value))]
         if self.full:

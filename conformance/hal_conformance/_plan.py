@@ -76,12 +76,12 @@ def _cases(scope: Scope, checks: Collection[str], full: bool) -> list[Case]:
             variants = list(check.source(scope))
             variants += scope.suite.more_variants(scope, check.name, [(spec, extra) for _, spec, extra in variants])
             for index, (variant, spec, extra) in enumerate(variants):
-                claims, ranks = _with_parts(scope, spec), scope.world_size if "grid" in extra else 1
+                claims, ranks = with_parts(scope, spec), scope.world_size if "grid" in extra else 1
                 cases.append(Case(check.name, variant, claims, target, scope.effort, spec, index, extra, ranks))
     return cases
 
 
-def _with_parts(scope: Scope, spec: object) -> Claims:
+def with_parts(scope: Scope, spec: object) -> Claims:
     """A composed kernel switches path wherever one of its parts does."""
     chosen = {(part.op, part.kernel) for part in scope.parts(spec).values()}
     kernels = [scope.claims, *(k for k in scope.capabilities.kernels if (k.op, k.name) in chosen)]

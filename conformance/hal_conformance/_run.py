@@ -22,7 +22,7 @@ def run(backend: str | None = None, *, progress: Callable[[Result, int], None] |
     """Run the suite on a backend, in child processes. `progress` gets each result and the number of cases.
 
     The options are those of `hal conform`: emulate (a flag or the backend's options), device, ops, cases, full,
-    effort, world_size, seed, timeout, waivers and fail_fast.
+    effort, world_size, seed, timeout, waivers, fail_fast, model and replay.
     """
     results = []
     with Session(Options(backend, **options)) as session:

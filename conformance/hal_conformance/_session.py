@@ -9,14 +9,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from importlib import metadata
+from pathlib import Path
+from typing import Any
 
 import hal
 from hal_conformance._cases import EFFORT_BY_EVIDENCE, EFFORTS, Case, matches
 from hal_conformance._checks import all_checks, checks_of
 from hal_conformance._features import features_of
 from hal_conformance._generated import explore
+from hal_conformance._given_plan import plan_of_model, plan_of_replay
 from hal_conformance._options import Options
-from hal_conformance._plan import CLAIMS_CHECK, make_plan
+from hal_conformance._plan import CLAIMS_CHECK, Plan, make_plan
 from hal_conformance._processes import Died, Remote
 from hal_conformance._ranks import Ranks
 from hal_conformance._report import Report, Result, Status
@@ -50,14 +53,7 @@ class Session:
             self.capabilities = self._ranks[1].capabilities()
             self.options = replace(options, backend=self.capabilities.backend)
             self.effort = EFFORTS.get(options.effort or "") or EFFORT_BY_EVIDENCE[self.capabilities.target.evidence]
-            self._plan = make_plan(
-                self.capabilities,
-                self.effort,
-                full=options.full,
-                world_size=options.world_size,
-                ops=options.ops,
-                patterns=options.cases,
-            )
+            self._plan = self._make_plan()
             self.cases = self._select(self._plan.cases)
         except BaseException:
             self.close()
@@ -116,6 +112,16 @@ class Session:
             interrupted=interrupted,
             results=tuple(results),
         )
+
+    def _make_plan(self) -> Plan:
+        options, known = self.options, (self.capabilities, self.effort)
+        if options.replay is not None:
+            return plan_of_replay(*known, Path(options.replay))
+        if options.model is None:
+            sizes: dict[str, Any] = {"full": options.full, "world_size": options.world_size}
+            return make_plan(*known, **sizes, ops=options.ops, patterns=options.cases)
+        plan = plan_of_model(*known, options.model, full=options.full)
+        return replace(plan, cases=[case for case in plan.cases if not options.ops or case.claims.op in options.ops])
 
     def _select(self, cases: list[Case]) -> list[Case]:
         patterns = self.options.cases

@@ -12,6 +12,7 @@ from hal.cli._conform import conform
 from hal.cli._info import info
 from hal.cli._new_backend import new_backend
 from hal.cli._run import run
+from hal.cli._verify import verify
 from hal.core.terminal import printable, printable_diagnostics
 
 __all__ = ["main"]
@@ -22,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (info, check, run, conform, bench, new_backend):
+for _command in (info, check, run, verify, conform, bench, new_backend):
     app.command()(_command)
 
 

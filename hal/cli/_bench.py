@@ -1,12 +1,15 @@
 """`hal bench`."""
 
+import sys
 from enum import Enum
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 
 import hal
+from hal.core.files import read_document
 from hal.core.terminal import printable, printable_json
 
 
@@ -55,6 +58,8 @@ def bench(
         str | None, typer.Option(help="Tune for this Hugging Face name, folder or config.json rather than --model.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    compare: Annotated[Path | None, typer.Option(help="A report saved with --json. Exit 1 on a regression.")] = None,
+    slowdown: Annotated[float, typer.Option(min=1, help="With --compare: how many times slower a case may be.")] = 1.25,
 ) -> None:
     """Time each op beside plain torch and the device's floors. Exits 1 if an op and its baseline disagree."""
     import torch
@@ -69,6 +74,9 @@ def bench(
         seconds=seconds,
         baselines=baselines,
     )
+    saved = None
+    if compare:
+        saved = read_document(compare, _bench.Report, kind="bench report", remedy="save one with hal bench --json")
     chosen = hal.get_backend(backend)
     progress = Console(stderr=True)
 
@@ -94,5 +102,9 @@ def bench(
         print(printable_json(report.model_dump_json(indent=2)))
     else:
         Console().print(report)
-    if not report.results or any(result.disagrees_with for result in report.results):
+    lost = report.regressions(saved, slowdown) if saved else []
+    if saved:
+        for line in [*(f"REGRESSION: {each}" for each in lost), f"{len(lost)} regressions against {compare}"]:
+            print(printable(line), file=sys.stderr)
+    if lost or not report.results or any(result.disagrees_with for result in report.results):
         raise typer.Exit(1)

@@ -2,12 +2,19 @@
 
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
 from hal import InvalidInput
+
+
+def import_suite(module: str) -> Any:
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise InvalidInput(f"this command needs {error.name}; run: pip install 'hal-ops[conformance]'") from None
 
 
 def conform(
@@ -28,14 +35,15 @@ def conform(
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
     junit: Annotated[Path | None, Option(help="Write JUnit XML here.")] = None,
     html: Annotated[Path | None, Option(help="Write a self-contained HTML report here.")] = None,
+    model: Annotated[
+        str | None, Option(help="Test only the specs of this Hugging Face name, folder or config.")
+    ] = None,
+    replay: Annotated[Path | None, Option(help="Run only the call that `hal verify` saved in this file.")] = None,
+    compare: Annotated[Path | None, Option(help="A report saved with --json. Exit 1 only on a regression.")] = None,
 ) -> None:
     """Test every kernel of a backend against the reference."""
-    try:
-        command = import_module("hal_conformance._command")
-        import_module("jinja2")
-    except ModuleNotFoundError as error:
-        raise InvalidInput(f"hal conform needs {error.name}; run: pip install 'hal-ops[conformance]'") from None
-    passed = command.conform(
+    import_suite("jinja2")
+    passed = import_suite("hal_conformance._command").conform(
         backend=backend,
         emulate=emulate,
         emulation=option or [],
@@ -53,5 +61,8 @@ def conform(
         as_json=as_json,
         junit=junit,
         html=html,
+        model=model,
+        replay=replay,
+        compare=compare,
     )
     raise typer.Exit(0 if passed else 1)

@@ -85,7 +85,7 @@ def run(
         graph = _check(model, chosen, ranks, graph, options, log)
         tokenizer = models.load_tokenizer(model) if texts or calibration else None
         stop = models.stop_tokens(model, tokenizer)
-        requests = [models.encode_prompt(tokenizer, text, chat=chat) for text in texts] + list(map(_parse_ids, lists))
+        requests = [models.encode_prompt(tokenizer, text, chat=chat) for text in texts] + list(map(parse_ids, lists))
         decoder = models.load(
             model,
             chosen,
@@ -156,7 +156,7 @@ def _calibration_ids(path: Path, tokenizer: Any, max_tokens: int) -> list[int]:
     return tokenizer.encode(text[: _CHARACTERS_PER_TOKEN * max_tokens])
 
 
-def _parse_ids(text: str) -> list[Any]:
+def parse_ids(text: str) -> list[Any]:
     """What is no number is passed on, for `generate` to refuse that request alone."""
     words = text.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
     return [int(word) if word.isdecimal() and len(word) < 20 else word for word in words]

@@ -1,6 +1,7 @@
 """How an op describes its inputs, sizes and cost to the trial, the bench, tuners and conformance."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Generic, NamedTuple
@@ -19,6 +20,7 @@ Run = Callable[[Tensors], Tensors]
 Baselines = dict[str, Callable[..., Any]]
 
 VOCABULARY = 97  # the length of an axis that a spec leaves open
+_ALIGNMENT = 256
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,10 @@ class Sample(Generic[SpecT]):
         """The op's call on these inputs. `state` is the pool and the batch, for an op that takes them."""
         return partial(op, *inputs.values(), *state)
 
+    def inputs_of(self, arguments: Mapping[str, Any]) -> Tensors:
+        """The reverse of `bind`: the inputs of a model's call, from its arguments by name."""
+        return {name: value for name, value in arguments.items() if isinstance(value, Tensor) and name != "out"}
+
     def result_names(self, inputs: Tensors) -> tuple[str, ...]:
         return ("out",)
 
@@ -111,6 +117,16 @@ class Sample(Generic[SpecT]):
     def trial_spec(self, is_claimed: Callable[[SpecT], bool]) -> SpecT:
         """The spec that a trial builds in place of this one."""
         return self.spec
+
+    def narrowed(self, spec: SpecT, most_elements: int, is_claimed: Callable[[SpecT], bool]) -> SpecT:
+        """`spec`, with its `widths` cut if its weights are larger than this and the kernel would still take it."""
+        if (
+            sum(math.prod(length or 1 for length in weight.shape) for weight in spec.tensors().values())
+            <= most_elements
+        ):
+            return spec
+        small = type(spec).model_validate(_narrowed(spec.model_dump(), self.widths))
+        return small if is_claimed(small) else spec
 
     def trial(self, op: Any, tokens: int, run: Run) -> Tensors:
         """What a trial compares. `run` calls the op, eagerly, padded or from a graph, and answers on the CPU."""
@@ -178,9 +194,22 @@ class BatchSample(Sample[SpecT]):
         """A pool over these tensors."""
         raise NotImplementedError
 
+    def contents_of(self, arguments: Mapping[str, Any]) -> Tensors:
+        """The reverse of `wrap`: the pool's tensors in a model's call."""
+        names = self.pools(Sequences([1], [1], self.block_size))
+        return {name: getattr(arguments[self.pool_name], name) for name in names}
+
     def stage(self, op: Any, sequences: Sequences, contents: Tensors) -> tuple[Any, Batch]:
         """The pool and the batch, on the op's device."""
         pool = self.new_pool(op, len(next(iter(contents.values()))))
         for name, values in contents.items():
             getattr(pool, name).copy_(values)
         return pool, sequences.create(op.device)
+
+
+def _narrowed(fields: dict[str, Any], widths: Collection[str]) -> dict[str, Any]:
+    """Cut the matrices' widths, keeping their alignment. Expert counts, heads and options stay."""
+    narrowed = {name: _narrowed(value, widths) if isinstance(value, dict) else value for name, value in fields.items()}
+    return narrowed | {
+        name: min(fields[name], _ALIGNMENT + fields[name] % _ALIGNMENT) for name in widths if name in fields
+    }

@@ -16,6 +16,7 @@ from hal_conformance._oracle.reference import expect, measure_sensitivity
 from hal_conformance._oracle.traces import compare_traces
 from hal_conformance._oracle.values import Findings
 from hal_conformance._pickling import as_bytes, dumps
+from hal_conformance._saved_call import read_call
 from hal_conformance._suite import Suite, suite_of
 
 # Above this share of its tolerance, a result gets this many rounds of jitter: a few may come out low by chance.
@@ -32,7 +33,11 @@ class Oracle:
 
     def prepare(self, case: Case, seed: int) -> list[bytes]:
         """The job of each rank."""
-        calls = self._calls = list(checks_of(case.claims.op)[case.check].make(Draw(case, seed)))
+        if "file" in case.extra:
+            calls = self._calls = [read_call(case.extra["file"])]
+            calls[0].build.kernel = case.claims.name
+        else:
+            calls = self._calls = list(checks_of(case.claims.op)[case.check].make(Draw(case, seed)))
         self._host_lengths = case.claims.host_lengths
         if not calls:
             raise ValueError(f"{case.id} makes no call")
@@ -61,6 +66,13 @@ class Oracle:
                 traced = [pair for pair in outcomes.items() if pair[0].build is build]
                 total.problems += compare_traces(traced, self._host_lengths)
         return total
+
+    def judge_recorded(self, recorded: bytes) -> list[Findings]:
+        """Calls that a model has made, with their outcomes."""
+        calls, outcomes = pickle.loads(recorded)
+        self._expected = expect(calls)
+        compared = self._compare(dict(zip(calls, outcomes, strict=True)), 0)
+        return [compared.get(call, Findings(outcome.problems)) for call, outcome in zip(calls, outcomes, strict=True)]
 
     def _compare(self, outcomes: dict[Call, Outcome], rank: int) -> dict[Call, Findings]:
         """Sensitivity takes most of the time and only widens a tolerance, so it is measured only where it matters."""

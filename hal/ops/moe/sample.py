@@ -1,7 +1,7 @@
 """Sample calls of the whole MoE layer."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -39,6 +39,11 @@ class MoESample(Sample[MoESpec]):
             return self.experts.inputs(tokens)
         routed = self.router.inputs(tokens) if source == "logits" else self.router.token_ids(tokens)
         return {"x": self.rows(tokens, self.spec.experts.hidden_size), **routed}
+
+    def inputs_of(self, arguments: Mapping[str, Any]) -> Tensors:
+        return super().inputs_of(arguments) | dict(
+            zip(("weights", "ids"), arguments.get("routing") or (), strict=False)
+        )
 
     def bind(self, op: Any, inputs: Tensors, *state: Any) -> partial[Any]:
         routing = (inputs["weights"], inputs["ids"]) if "ids" in inputs else None

@@ -1,5 +1,6 @@
 """Sample calls of the norm."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,9 @@ class NormSample(Sample[NormSpec]):
 
     def bind(self, op: Any, inputs: Tensors, *state: Any) -> partial[Any]:
         return partial(op, inputs["x"], residual=inputs.get("residual"), gate=inputs.get("gate"))
+
+    def inputs_of(self, arguments: Mapping[str, Any]) -> Tensors:
+        return {name: value.reshape(-1, self.spec.size) for name, value in super().inputs_of(arguments).items()}
 
     def result_names(self, inputs: Tensors) -> tuple[str, ...]:
         return ("out", "residual") if "residual" in inputs else ("out",)

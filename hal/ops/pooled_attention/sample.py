@@ -1,6 +1,6 @@
 """Sample calls of pooled attention."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -60,8 +60,10 @@ class PooledAttentionSample(BatchSample[PooledAttentionSpec]):
 
     def new_pool(self, op: Any, entries: int) -> SimpleNamespace:
         caches = op.new_cache(entries), op.new_pooled_cache(entries)
-        tensors = _joined([{"latent": cache.latent, "latent_scale": cache.latent_scale} for cache in caches])
-        return SimpleNamespace(caches=caches, **tensors)
+        return SimpleNamespace(caches=caches, **_contents(caches))
+
+    def contents_of(self, arguments: Mapping[str, Any]) -> Tensors:
+        return _contents((arguments["cache"], arguments["pooled"]))
 
     def wrap(self, op: Any, tensors: Tensors) -> SimpleNamespace:
         pairs = zip((self.window, self.pooled), _split(tensors), strict=True)
@@ -72,8 +74,9 @@ class PooledAttentionSample(BatchSample[PooledAttentionSpec]):
 
     def bind(self, op: Any, inputs: Tensors, *state: Any) -> partial[Any]:
         (cache, pooled), batch, ratio = state[0].caches, state[1], self.spec.pool_ratio
-        cache.write(inputs["rows"], batch.slots)
-        pooled.write(inputs["pooled_rows"], torch.where(batch.positions % ratio == ratio - 1, batch.slots, -1))
+        if "rows" in inputs:
+            cache.write(inputs["rows"], batch.slots)
+            pooled.write(inputs["pooled_rows"], torch.where(batch.positions % ratio == ratio - 1, batch.slots, -1))
         return partial(op, inputs["q"], cache, pooled, batch, indices=inputs.get("indices"))
 
     def trial_spec(self, is_claimed: Callable[[PooledAttentionSpec], bool]) -> PooledAttentionSpec:
@@ -113,6 +116,10 @@ class PooledAttentionSample(BatchSample[PooledAttentionSpec]):
         window = backend.build(parts["window"], **weights)
         pooled, merge = (backend.build(parts[role]) for role in ("pooled", "merge"))
         return {"torch": lambda q, near, far, batch: merge(*window(q, near, batch), *pooled(q, far, batch))[0]}
+
+
+def _contents(caches: tuple[Any, Any]) -> Tensors:
+    return _joined([{"latent": cache.latent, "latent_scale": cache.latent_scale} for cache in caches])
 
 
 def _joined(parts: Sequence[dict[str, Any]]) -> Tensors:

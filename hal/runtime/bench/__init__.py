@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from hal.core.errors import InvalidInput, Unsupported
+from hal.core.types import dtype_name
 from hal.ops.registry import definitions
 from hal.runtime.backend import Backend
 from hal.runtime.bench.case import Case, Options, cases, smallest_call
@@ -13,7 +14,7 @@ from hal.runtime.bench.report import Report, Result
 from hal.runtime.bench.timing import call_overhead, measure
 from hal.runtime.bench.tuning import tune
 
-__all__ = ["Case", "Options", "run", "tune"]
+__all__ = ["Case", "Options", "Report", "run", "tune"]
 
 
 def run(
@@ -47,4 +48,6 @@ def run(
         results=results,
         call_overhead_us=overhead,
         skipped=skipped,
+        model=options.model,
+        dtype=dtype_name(options.dtype),
     )

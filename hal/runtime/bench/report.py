@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hal.core.capabilities import Target
+from hal.core.errors import InvalidInput
 from hal.core.terminal import printable
 from hal.core.types import Model
 
@@ -36,6 +37,29 @@ class Report(Model):
     results: list[Result]
     call_overhead_us: dict[str, float] = Field(description="By op: a whole call with next to no work in it.")
     skipped: dict[str, str] = Field(description="By op: why the backend cannot run it.")
+    model: str | None = Field(None, description="Whose sizes were timed. Like `dtype`, 0.1.0 did not record it.")
+    dtype: str | None = None
+
+    def regressions(self, before: "Report", slowdown: float) -> list[str]:
+        """What has become slower than `slowdown` allows, both in time and beside its floor: a busy host moves both."""
+        for name in ("backend", "model", "dtype"):
+            if (saved := getattr(before, name)) not in (None, getattr(self, name)):
+                raise InvalidInput(
+                    f"the saved report's {name} is {saved}; expected {getattr(self, name)}, as this run's"
+                )
+        old = {(result.op, result.case): result for result in before.results}
+        found = [f"{op} ran, and is now skipped" for op in self.skipped if any(op == ran for ran, _ in old)]
+        pairs = [(old[key], result) for result in self.results if (key := (result.op, result.case)) in old]
+        if not pairs and not found:
+            raise InvalidInput(
+                "the saved report has none of this run's cases; expected the same --op, --tokens and --quant"
+            )
+        for earlier, now in pairs:
+            if earlier.native and not now.native:
+                found.append(f"{now.op} {now.case} was native, and now falls back")
+            elif now.ms > slowdown * earlier.ms and now.ms * earlier.floor_ms >= slowdown * earlier.ms * now.floor_ms:
+                found.append(f"{now.op} {now.case} took {earlier.ms:.3f} ms, and now takes {now.ms:.3f}")
+        return found
 
     def __rich__(self) -> Group:
         table = Table("op", "case", "ms", "floor ms", "of floor", "baselines", box=None, pad_edge=False)

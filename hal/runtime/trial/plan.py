@@ -1,7 +1,5 @@
 """What a trial runs."""
 
-import math
-from collections.abc import Collection
 from typing import Any
 
 from hal.core.kernel import Kernel
@@ -13,7 +11,6 @@ from hal.runtime.samples.calls import Mode
 Call = tuple[int, bool, Mode, int]  # tokens, decode-only, mode, least context
 
 _MOST_ELEMENTS = 1 << 25
-_ALIGNMENT = 256
 
 
 def plan(claims: Claims, spec: Spec[Any]) -> tuple[Spec[Any], list[Call]]:
@@ -28,20 +25,9 @@ def plan(claims: Claims, spec: Spec[Any]) -> tuple[Spec[Any], list[Call]]:
     if claims.graph == "any":
         calls.append((min(sample.graph_tokens, most), False, "replayed", 0))
     spec = sample.trial_spec(lambda other: not claims.objections(other))
-    if sum(math.prod(length or 1 for length in weight.shape) for weight in spec.tensors().values()) > _MOST_ELEMENTS:
-        small = type(spec).model_validate(_narrowed(spec.model_dump(), sample.widths))
-        spec = spec if claims.objections(small) else small
-    return spec, calls
+    return sample.narrowed(spec, _MOST_ELEMENTS, lambda other: not claims.objections(other)), calls
 
 
 def large_calls(kernel: type[Kernel[Any]], spec: Spec[Any]) -> list[Call]:
     most = spec.max_tokens or 2**31
     return sorted({(min(tokens, most), decode, "eager", keys) for tokens, decode, keys in kernel.large_calls(spec)})
-
-
-def _narrowed(fields: dict[str, Any], widths: Collection[str]) -> dict[str, Any]:
-    """Cut the matrices' widths, keeping their alignment. Expert counts, heads and options stay."""
-    narrowed = {name: _narrowed(value, widths) if isinstance(value, dict) else value for name, value in fields.items()}
-    return narrowed | {
-        name: min(fields[name], _ALIGNMENT + fields[name] % _ALIGNMENT) for name in widths if name in fields
-    }
