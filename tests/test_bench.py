@@ -78,3 +78,17 @@ def test_a_bad_option_exits_2(argument):
 def test_an_unknown_op_lists_the_known_ones():
     with pytest.raises(hal.InvalidInput, match="op is 'softmax'; expected one of: router, experts, moe"):
         _bench.run(hal.get_backend("cpu"), ["softmax"], _bench.Options())
+
+
+def test_a_comparison_fails_on_a_slower_case_and_not_on_a_slower_machine(tmp_path):
+    command, saved = [*QUICK, "--op=norm", "--tokens=1", "--no-baselines"], tmp_path / "saved.json"
+    report = json.loads(CliRunner().invoke(app, [*command, "--json"]).stdout)
+
+    def against(**changes):
+        saved.write_text(json.dumps(report | {"results": [report["results"][0] | changes]}))
+        return CliRunner().invoke(app, [*command, "--compare", saved])
+
+    faster = against(ms=1e-9, floor_ms=1e-9)
+    assert faster.exit_code == 1 and "REGRESSION: norm T=1 took" in faster.output
+    assert against(ms=1e-9, floor_ms=1e-30).exit_code == against(ms=1e9).exit_code == 0
+    assert "none of this run's cases" in str(against(case="T=7").exception)

@@ -15,6 +15,7 @@ import pytest
 import hal
 import hal_conformance
 from hal.cli import main
+from hal_conformance._regressions import regressions
 
 pytestmark = pytest.mark.slow
 HERE = str(Path(__file__).parent)
@@ -186,3 +187,20 @@ def test_a_run_needs_no_main_guard_short_tmpdir_or_clean_working_folder(tmp_path
     environment = os.environ | {"TMPDIR": str(long_folder)}
     done = subprocess.run([sys.executable, script], cwd=work, env=environment, capture_output=True, text=True)
     assert done.stdout.split() == ["top", "True"], done.stderr
+
+
+def test_only_a_regression_fails_a_comparison(conform, tmp_path):
+    case, fault = ["--case", "linear/sample/switches/0"], ["--option", "fault=wrong-at-switch"]
+    specimen, good, bad = ["--backend", "specimen", "--emulate", *case], tmp_path / "good", tmp_path / "bad"
+    good.write_text(conform(*specimen, "--json")[1], "utf-16")  # as PowerShell redirects it
+    bad.write_text(conform(*specimen, *fault, "--json")[1])
+    status, _, errors = conform(*specimen, *fault, "--compare", good)
+    assert status == 1 and "REGRESSION: linear/sample/switches/0 passed, and is now failed" in errors
+    assert conform(*specimen, *fault, "--compare", bad)[0] == conform(*specimen, "--compare", good)[0] == 0
+
+    saved = hal_conformance.Report.model_validate_json(good.read_text("utf-16"))
+    portable = saved.results[0].model_copy(update={"native": False, "id": "linear/portable/switches/0"})
+    fallen = saved.model_copy(update={"results": (portable,)})
+    assert "now falls back" in regressions(saved, fallen, is_whole=True)[0]
+    good.write_text("{}")
+    assert conform(*specimen, "--compare", good)[0] == 2
