@@ -33,7 +33,7 @@ SMALL_CHIP = Chip("NVIDIA L40S", 89, 142, 99 * 1024)
 MULTIPLYING = {"_attend_absorbed", "_attend_expanded", "_project_heads", "_score"}
 MULTIPLYING |= {"_gemm", "_project_and_combine", "_attend", "_prepare", "_scan"}
 # These read a few integers or one row of logits per token, and the rest stream memory.
-NARROW = {"_count", "_place", "_route"}
+NARROW = {"_locate_tokens", "_count", "_place", "_route"}
 
 
 def model_specs(dtype=torch.bfloat16, quant=None):

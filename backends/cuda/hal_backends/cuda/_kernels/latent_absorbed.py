@@ -17,7 +17,7 @@ from .._gpu import Gpu
 from .._tiles import Latent, cdiv, power_of_two
 from .common import Block, Pointer, Scalar, count_tiles, dot, find_tile
 from .latent_cache import cache_arguments, get_part
-from .paging import find_rows, find_token
+from .paging import find_rows, locate_tokens
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 _MOST_SPLITS, _MOST_WAVES = 64, 8
@@ -49,6 +49,7 @@ def _attend_absorbed(
     q_rotary: Pointer,
     sinks: Pointer,
     indices: Pointer,
+    owners: Pointer,
     query_start: Pointer,
     kv_lens: Pointer,
     table: Pointer,
@@ -94,7 +95,8 @@ def _attend_absorbed(
         unit, first_row = tl.program_id(0) // TILES, tl.program_id(0) % TILES * ROWS
         first_token, query_len = unit.to(tl.int64), tl.full((), 1, tl.int32)
         if WHICH == "tokens":
-            sequence, kv_len, _ = find_token(unit, query_start, kv_lens, sequences)
+            sequence = unit if owners is None else tl.load(owners + unit)
+            kv_len = tl.load(kv_lens + unit, mask=unit < sequences, other=0)
         else:
             sequence, kv_len, first_token = unit, tl.load(kv_lens + unit), tl.load(query_start + unit).to(tl.int64)
             if not _is_single(query_start, unit, tokens):
@@ -264,8 +266,12 @@ def attend_absorbed(
     out = gpu.empty(tokens, heads, size, dtype=q.dtype)
     lse = gpu.empty(tokens, heads, dtype=torch.float32) if spec.returns_lse or expanded else None
 
+    owners, kv_lens = None, batch.kv_lens
+    if indices is not None and query_start is not None:  # each token is then like a sequence of a decode batch
+        owners, kv_lens = locate_tokens(gpu, tokens, query_start, kv_lens)
+        sequences, query_start = tokens, None
     passes = [_Pass("all", tokens, batch.max_query_len)]
-    if query_start is None or indices is not None:
+    if query_start is None:
         passes = [_Pass("tokens", tokens, 1)]
     elif sequences > 1 and most_keys >= _LEAST_KEYS_APART and tokens > _MOST_DRAFTS * sequences:
         # A prompt leaves no room for splits, and would then wait for the decode row with the most keys.
@@ -285,7 +291,7 @@ def attend_absorbed(
             part_lse = gpu.empty(units, heads, splits, dtype=torch.float32)
         gpu.launch(
             _attend_absorbed, (tiles, splits),
-            q, q_rotary if spec.rotary_dim else None, sinks, indices, query_start, batch.kv_lens, table,
+            q, q_rotary if spec.rotary_dim else None, sinks, indices, owners, query_start, kv_lens, table,
             parts, part_lse, tokens, sequences, table.stride(0), table.shape[1] * cache.block_size, usual_splits,
             *q.stride()[:2], *q_rotary.stride()[:2], 0 if indices is None else indices.stride(0),
             float(spec.scale or 0), spec.window and min(spec.window, 1 << 30), **cache_arguments(cache),

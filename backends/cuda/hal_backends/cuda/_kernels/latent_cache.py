@@ -71,7 +71,11 @@ def get_part(
 ) -> Block:
     """[rows, DEPTH], with zeros for rows that are not `used`. An fp8 cache's scale is left to the caller."""
     head = tl.full((), 0, tl.int32)
-    return get(part, scales, page[:, None], slot[:, None], head, used[:, None], STRIDES, SIZE, DEPTH, DTYPE)
+    rows = get(part, scales, page[:, None], slot[:, None], head, used[:, None], STRIDES, SIZE, DEPTH, DTYPE)
+    if part.dtype.element_ty != DTYPE:
+        # The compiler moves nothing past a sum. It would decode the rows anew for each product, and not prefetch them.
+        rows = tl.sum(rows.to(tl.float32)[:, :, None], 2).to(DTYPE)
+    return rows
 
 
 @triton.jit(do_not_specialize=["tokens", "pages"])

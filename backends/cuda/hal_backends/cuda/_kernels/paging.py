@@ -1,8 +1,10 @@
 """Finding a token's sequence, and a row of a cache that holds one for each token or for each group of tokens."""
 
+import torch
 import triton
 import triton.language as tl
 
+from .._gpu import Gpu
 from .common import Block, Pointer, Scalar
 
 
@@ -25,6 +27,26 @@ def find_token(
         end = tl.maximum(tl.load(query_start + sequence + 1, mask=sequence < sequences, other=1 << 30), token + 1)
     kv_len = tl.load(kv_lens + sequence, mask=sequence < sequences, other=0)
     return sequence, tl.maximum(kv_len - (end - 1 - token), 0), end
+
+
+@triton.jit(do_not_specialize=["sequences"])
+def _locate_tokens(query_start: Pointer, kv_lens: Pointer, owners: Pointer, seen: Pointer, sequences: Scalar) -> None:
+    sequence, count, _ = find_token(tl.program_id(0), query_start, kv_lens, sequences)
+    tl.store(owners + tl.program_id(0), sequence)
+    tl.store(seen + tl.program_id(0), count)
+
+
+def locate_tokens(
+    gpu: Gpu, tokens: int, query_start: torch.Tensor, kv_lens: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each token's sequence, and how many tokens it sees.
+
+    It has a launch of its own for kernels whose gathers are masked by that count: when the count comes from a loop,
+    Triton forgets that the rows are aligned.
+    """
+    owners, seen = gpu.empty(tokens, dtype=torch.int32), gpu.empty(tokens, dtype=torch.int32)
+    gpu.launch(_locate_tokens, (tokens,), query_start, kv_lens, owners, seen, len(kv_lens), num_warps=1)
+    return owners, seen
 
 
 @triton.jit
