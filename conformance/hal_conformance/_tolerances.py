@@ -21,7 +21,7 @@ TOLERANCES = {
     ),
     "fp8 activations": Tolerance(ROUNDINGS["fp8"].unit, "The same for e4m3. The sensitivity covers its wider steps."),
     "short chain": Tolerance(3.0, "Units per size of the result, for the linear, the norm, attention and QKV."),
-    "long chain": Tolerance(4.0, "The same for experts, MoE and the delta net, which have about ten stages to round."),
+    "long chain": Tolerance(4.0, "The same for experts, MoE, the delta net and latent ops, with up to ten stages."),
     "sensitivity": Tolerance(3.0, "Units per sensitivity: how far the reference moves when its inputs jitter."),
     "typical": Tolerance(0.3, "Share of the allowance that the RMS error may use, since rounding is seldom worst."),
     "repeated token": Tolerance(1.0, "Units per earlier copy of one token: within a chunk their roundings add up."),

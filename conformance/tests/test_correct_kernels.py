@@ -96,6 +96,14 @@ def test_other_roundings_pass_in_the_recurrent_mixers(run_specimen, style):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("effort", ["light", pytest.param("thorough", marks=pytest.mark.extended)])
+def test_other_roundings_and_forms_pass_in_latent_attention(run_specimen, style, effort):
+    cases = ["latent_attention/sample", "latent_qkv/sample"]
+    assert run_specimen(cases, {"style": style, "latent": True}, effort=effort)
+
+
+@pytest.mark.slow
 def test_four_ranks_agree_with_one_process():
     report = hal_conformance.run("cpu", cases="parallel", world_size=4, effort="standard")
     assert report

@@ -113,6 +113,7 @@ SIZES: dict[str, dict[str, Any]] = {
     | {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 10.0, "alpha": 5.0, "factor": 1.0}},
     "hy_v3": _MIXED | {"attention_bias": True},
     "hy_v4": _LATENT | _SHARING | {"hc_mult": 3, "swiglu_limit": 1.0},
+    "hy_v4_vl": _LATENT | _SHARING | {"rope_parameters": {"rope_theta": 100.0, "mrope_section": [2, 1, 1]}},
     "kolibri1": _QWEN
     | _WINDOW
     | {"layer_types": ["sliding_attention", "full_attention"], "shared_expert_intermediate_size": 32},
@@ -187,6 +188,7 @@ TOWERS: dict[str, dict[str, Any]] = {
         | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 28, "vision_output_dim": 8}
         | {"projector_input_dim": 8, "projector_output_dim": 8}
     },
+    "hy_v4_vl": {"vision_config": _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 1, "out_hidden_size": 8}},
     "minimax_m3_vl": {
         "vision_config": _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 1},
         "projector_hidden_size": 8,

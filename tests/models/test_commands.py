@@ -73,6 +73,16 @@ def test_four_ranks_match_one_in_every_grid_and_exchange(tmp_path):
     assert done.returncode == 0, done.stderr[-6000:]
 
 
+@pytest.mark.slow
+def test_latent_attention_on_two_ranks_matches_one_in_the_published_formats(tmp_path):
+    files = pytest.importorskip("quantised_checkpoints")
+    for name in ("deepseek-v3", "kimi-k2.5"):
+        files.write(files.SPELLINGS[name], tmp_path / name)
+    random_checkpoint("hy_v4", tmp_path / "hy4", attention_bias=True)
+    done = run(Path(__file__).with_name("sharded_families.py"), *tmp_path.iterdir(), ranks=2)
+    assert done.returncode == 0, done.stderr[-6000:]
+
+
 @pytest.mark.extended
 def test_every_family_matches_one_rank_wherever_hal_check_allows_the_grid(tmp_path):
     for family in SIZES:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -64,9 +64,9 @@ def code_steps(spec: Any, name: str, values: Tensor) -> Tensor:
     return scale * (exponent - 3).exp2()
 
 
-def clear_ties(spec: Any, inputs: Tensors) -> None:
+def clear_ties(spec: Any, inputs: Tensors, names: Iterable[str] = ("k", "v")) -> None:
     """Zero the keys and values that lie about midway between two codes, so that all right kernels store the same."""
-    for name in ("k", "v"):
+    for name in names:
         values = inputs[name].double()
         steps = values.abs() / code_steps(spec, name, values)
         inputs[name].masked_fill_(torch.abs(steps.frac() - 0.5) < _TIE_MARGIN, 0)

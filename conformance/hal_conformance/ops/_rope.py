@@ -27,5 +27,6 @@ def pick_scaling(pick: Picker) -> Any:
         "linear": pick.model(hal.LinearScaling, factor=4.0),
         "yarn": pick.model(hal.YarnScaling, factor=8.0, original_max_position=256, **yarn),
         "llama3": pick.model(hal.Llama3Scaling, factor=8.0, original_max_position=128),
+        "proportional": pick.model(hal.ProportionalScaling, fraction=0.4),
     }
     return scalings.get(pick.option("rope_scaling"))

@@ -31,9 +31,9 @@ from hal_conformance.ops._later_options import each_use
 from hal_conformance.ops._log_sum_exp import LogSumExpComparer
 
 _OWN: list[Check] = []
-_NEEDLE_SCORE = 8.0
+NEEDLE_SCORE = 8.0
 # As large as float32 can carry through a log-sum-exp within each dtype's tolerance.
-_EXTREME_SCORES = {torch.float32: 110.0, torch.float16: 2000.0, torch.bfloat16: 60000.0}
+EXTREME_SCORES = {torch.float32: 110.0, torch.float16: 2000.0, torch.bfloat16: 60000.0}
 
 
 class AttentionSuite(LogSumExpComparer, CacheSuite):
@@ -141,7 +141,7 @@ def aim(draw: Draw, call: Call) -> Call:
             targets = [own, oldest, own + 1, oldest - 1, edge, edge - 1, length - 1, draw.rng.randrange(length)]
             aimed = torch.tensor(targets).clamp(0, length - 1)[(heads + row * spec.num_heads + row // 2) % len(targets)]
             key = keys[aimed, heads // (spec.num_heads // spec.num_kv_heads)]
-            call.inputs["q"][row] = key * _NEEDLE_SCORE / scale / key.square().sum(1, keepdim=True).clamp(min=1)
+            call.inputs["q"][row] = key * NEEDLE_SCORE / scale / key.square().sum(1, keepdim=True).clamp(min=1)
             if spec.top_k:
                 _choose(draw, call.inputs["indices"][row], aimed, length)
             row += 1
@@ -182,7 +182,7 @@ def extreme_scores(draw: Draw) -> Calls:
     spec = draw.spec
     if spec.has_sinks:
         draw.weights["sinks"].copy_(torch.tensor([-200.0, 1.0, 200.0, -1e30]).repeat(spec.num_heads)[: spec.num_heads])
-    root = math.sqrt(_EXTREME_SCORES[draw.dtype] / (spec.scale or spec.head_dim**-0.5))
+    root = math.sqrt(EXTREME_SCORES[draw.dtype] / (spec.scale or spec.head_dim**-0.5))
     root = min(root, 240.0) if draw.dtype is torch.float16 else root
     for queries, keys in (([1, 1, 1], [70, 3, 33]), ([6, 3], [6, 40])):
         call = fitted(draw, queries, keys, "all scores of a row equal, and huge or hugely negative")

@@ -31,6 +31,7 @@ from hal_conformance.ops._formats import FORMATTED
 from hal_conformance.ops._later_options import each_use
 from hal_conformance.ops._matmuls import MATMULS, MatmulSuite
 from hal_conformance.ops._quant import pick_columns, pick_quant, room_for_format
+from hal_conformance.ops._rope import ROPE_CONSTANTS, pick_scaling
 
 _OWN: list[Check] = []
 _LATER = ("value_dim", "norms_values", "keys_as_values", "temperature", "rope_scaling")
@@ -61,18 +62,7 @@ class QKVSuite(CacheSuite, MatmulSuite):
     )
     lopsided = table(_SIZES, (8, 16, 64, 16, 8), (40, 1, 128, 16, 8), (1, 2, 576, 16, 8), (1, 1, 16, 1056, 7176))
     numbers = {"qk_norm_offset": (0.0, 1.0), "value_dim": (None, 24, 128)}
-    constants = {
-        "eps": (1e-6, 0.25),
-        "theta": (1e4, 500.0),
-        "factor": (8.0, 2.5),
-        "original_max_position": (256, 1000),
-        "beta_fast": (32.0, 6.0),
-        "beta_slow": (1.0, 4.0),
-        "truncate": (True, False),
-        "attention_factor": (None, 0.8),
-        "low_freq_factor": (1.0, 3.0),
-        "high_freq_factor": (4.0, 16.0),
-    }
+    constants = {"eps": (1e-6, 0.25), **ROPE_CONSTANTS}
     parts = {"qkv": ("projected", "output_gate", "has_bias", *QUANT_OPTIONS, "hidden_size")}
 
     def make_spec(self, pick: Picker) -> hal.QKVSpec:
@@ -136,21 +126,12 @@ def _rope(pick: Picker) -> tuple[int, hal.RopeSpec | None]:
         if rotary_dim % 2 == 0 and rotary_dim + partial <= head_dim and pick.space.admits("rotary_dim", rotary_dim)
         for sections in (_sections(pick, rotary_dim // 2) if mrope else [None])
     )
-    yarn = {
-        "truncate": pick.free("truncate", True, False),
-        "attention_factor": pick.free("attention_factor", None, 0.8),
-    }
-    scalings: dict[str | None, Any] = {
-        "linear": pick.model(hal.LinearScaling, factor=4.0),
-        "yarn": pick.model(hal.YarnScaling, factor=8.0, original_max_position=256, **yarn),
-        "llama3": pick.model(hal.Llama3Scaling, factor=8.0, original_max_position=128),
-        "proportional": pick.model(hal.ProportionalScaling, fraction=0.4),
-    }
+    scaling = pick_scaling(pick)
     return head_dim, hal.RopeSpec(
         theta=pick.free("theta", 1e4, 1e6, 500.0),
         rotary_dim=rotary_dim if partial else None,
         pairing=pairing,
-        scaling=scalings.get(pick.option("rope_scaling")),
+        scaling=scaling,
         sections=sections,
         interleaved_sections=mrope == "interleaved",
         max_position=pick.bound("max_position", 4096),

@@ -9,7 +9,7 @@ Each fault is the line or two under `bug("NAME")`. faults.py lists them.
 import torch
 
 from hal.vendor import Limit, Plugin, Target, all_options, one_of
-from specimen import attention, attention_options, dense, indexer, moe, planted, pooled, recurrent
+from specimen import attention, attention_options, dense, indexer, latent, moe, planted, pooled, recurrent
 
 FORMAT_TRAITS = ("quant", "group_size", "zero_point", "activations")
 
@@ -67,4 +67,9 @@ class SpecimenPlugin(Plugin):
                 limits = all_options(kernel.spec_type, revision=2)
                 limits |= {name: plain[name] for name in limits.keys() & plain}
                 offers.append(kernel.declare("later", limits, graph="any", proven=True))
+        if planted.settings.get("latent") or str(planted.settings.get("fault")).startswith("latent-"):
+            for kernel in (latent.LatentAttention, latent.LatentQKV):
+                limits = all_options(kernel.spec_type, revision=2)
+                limits |= {"projected": one_of(True)} if kernel is latent.LatentQKV else {}
+                offers.append(kernel.declare("sample", limits, graph="any", proven=True))
         return [*offers, dense.SpareNorm.declare("spare", {"dtype": one_of("float32")}, proven=True)]

@@ -339,7 +339,34 @@ later-merge-without-maximum          merge/later/extreme-parts                  
 later-merge-in-base-2                merge/later/values                           out[
 """)
 
+IN_LATENT = _table("""
+latent-absorbed-scale-from-row-width  latent_attention/sample/mask-edges             elements are wrong
+latent-all-keys-before-all-values     latent_attention/sample/mask-edges             elements are wrong
+latent-expanded-form-forgets-context  latent_attention/sample/both-forms             call 2
+latent-minus-one-is-read              latent_attention/sample/later-options/sparse,0 elements are wrong
+latent-no-key-gives-nan               latent_attention/sample/later-options/many-chosen,0 NaN comes from
+latent-indices-in-16-bits             latent_attention/sample/very-long-context/top_k=2048 elements are wrong
+latent-unfinished-row-seen            latent_attention/sample/later-options/pooled,0 elements are wrong
+latent-pooled-row-in-first-block      latent_attention/sample/later-options/pooled-across-blocks,0 elements are wrong
+latent-window-one-too-wide            latent_attention/sample/later-options/window,0 elements are wrong
+latent-lse-in-base-2                  latent_attention/sample/later-options/pooled,0 lse[
+latent-lse-without-sink               latent_attention/sample/later-options/freed,0  lse[
+latent-sum-in-16-bits                 latent_attention/sample/value-accumulation/bfloat16,* out[
+latent-fp8-scale-shared               latent_attention/sample/cache-codes/fp8,*      out[
+latent-one-int8-scale-for-both-parts  latent_attention/sample/cache-codes/int8,*     cache.
+latent-slot-minus-one-wraps           latent_attention/sample/unstored-rows          changed where the batch
+latent-pairs-always-halves            latent_qkv/sample/positions/adjacent,*         elements are wrong
+latent-rotates-first-elements         latent_qkv/sample/positions                    elements are wrong
+latent-frequencies-of-whole-head      latent_qkv/sample/positions                    elements are wrong
+latent-yarn-mscale-twice              latent_qkv/sample/positions/*yarn              times the expected
+latent-yarn-mscale-only-on-queries    latent_qkv/sample/positions/*yarn              cache.rotary
+latent-only-q-reordered               latent_qkv/sample/positions/*deinterleaved=True cache.rotary
+latent-norm-spans-rotary-part         latent_qkv/sample/row-sizes                    cache.latent
+latent-eps-fixed                      latent_qkv/sample/values                       cache.latent
+""")
+
 FAULTS = REPORTED + OTHERS + IN_FORMATS + IN_CACHES + IN_INDEXER + IN_POOLED + IN_MIXERS + IN_LATER_OPTIONS
+FAULTS += IN_LATENT
 # These need size, or ranks.
 FULL = {"row-offset-overflows", "input-offset-overflows", "cache-offset-overflows"}
 PARALLEL = {"shared-expert-reduced-twice", "own-all-reduce-not-declared"}
@@ -349,4 +376,10 @@ EXTENDED = {fault.name for fault in IN_POOLED} - {
     "pool-saves-only-new-tokens",
     "pooled-sink-twice",
     "hyper-one-step-more",
+}
+EXTENDED |= {fault.name for fault in IN_LATENT} - {
+    "latent-absorbed-scale-from-row-width",
+    "latent-minus-one-is-read",
+    "latent-pairs-always-halves",
+    "latent-yarn-mscale-only-on-queries",
 }

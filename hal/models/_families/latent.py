@@ -41,6 +41,12 @@ def _sarvam_fields(text: Mapping[str, Any]) -> dict[str, Any]:
     return {}
 
 
+def _one_axis(text: Mapping[str, Any]) -> dict[str, Any]:
+    """Text has one position on every axis, so sections change nothing. The op refuses a batch with several axes."""
+    ropes = {name: text.get(name) for name in ("rope_scaling", "rope_parameters")}
+    return {name: {**rope, "mrope_section": None} for name, rope in ropes.items() if isinstance(rope, Mapping) and rope}
+
+
 _INTERLEAVE = {"rope_interleave": True}
 _V3_LATENTS = latents(1536, 512, 128, 64, 128)
 _V3_EXPERTS = _experts(256, 8, 2048, 18432, first_k_dense_replace=3) | routing(2.5, 8, 4)
@@ -65,6 +71,7 @@ _V32 = replace(
 )
 _HY4_FIELDS = {"rms_norm_eps": 1e-5, "swiglu_limit": 10.0, "mlp_layer_types": None, "indexer_types": None}
 _HY4_FIELDS |= {"hc_mult": 4, "hc_magnitude": 2.0, "hc_eps": 1e-6} | routing(2.827)
+_HY4_GATE = ("linear_gate", "gate_proj")
 _HY4 = replace(
     _V32,
     defaults=sizes(120832, 2816, 34, 32, 32, 262144)
@@ -75,20 +82,25 @@ _HY4 = replace(
     fixed=SIGMOID | {"first_k_dense_replace": 1, "index_topk_freq": 4, "num_key_value_heads": None},
     assumes=_V3_ASSUMES,
     spellings=ROUTED_COUNT,
-    # Saving undoes transformers' renamings too broadly, which gives a third spelling of some names.
+    # Saving undoes transformers' renamings too broadly, which gives more spellings of some names.
     names=Names(
         shared=_hy4_network("mlp.shared_experts"),
         dense=_hy4_network("mlp"),
         streams={
             "mixer_streams": ("hc_attn_layer.hc_pre.hc_{}", "hc_pre.hc_attn_layer.hc_{}", "attn_hc.{}"),
             "feed_forward_streams": ("hc_mlp_layer.hc_pre.hc_{}", "hc_pre.hc_mlp_layer.hc_{}", "ffn_hc.{}"),
-            "final_streams": ("hc_head.hc_head_{}", "hc_pre.hc_head.hc_head_{}", "hc_head.hc_{}"),
+            "final_streams": (
+                "hc_head.hc_head_{}",
+                "hc_pre.hc_head.hc_head_{}",
+                "hc_head.hc_pre.hc_head_{}",
+                "hc_head.hc_{}",
+            ),
         },
         sinks=("self_attn.learnable_sink_param", "self_attn.sinks"),
     ),
     streams="unmixed",
     sinks=True,
-    latent=LatentStyle(gate=("linear_gate", "gate_proj")),
+    latent=LatentStyle(gate=_HY4_GATE),
     indexer=IndexerStyle(pairing="adjacent", rotates_last=True, eps=None),
     limits_only_routed=True,
 )
@@ -142,6 +154,17 @@ FAMILIES = {
         indexer=IndexerStyle(pairing="adjacent"),
     ),
     "hy_v4": _HY4,
+    "hy_v4_vl": replace(
+        _HY4,
+        defaults=sizes(120832, 6144, 78, 64, 64, 262144)
+        | latents(2048, 512, 192, 64, 256)
+        | _experts(256, 8, 2048, 18432)
+        | _indexer(32)
+        | _HY4_FIELDS,
+        restated=_one_axis,
+        has_vision_tower=True,
+        latent=LatentStyle(gate=_HY4_GATE, eps=None),
+    ),
     "mistral4": Family(
         sizes(131072, 4096, 36, 32, 32, 1048576, rope_parameters=_MISTRAL4_ROPE)
         | latents(1024, 256, 64, 64, 128)

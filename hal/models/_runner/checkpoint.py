@@ -147,4 +147,5 @@ def _text_name(name: str, published: Mapping[str, str]) -> str:
     """A name as it would be without a vision tower around the text model."""
     for ours, theirs in published.items():
         name = f".{name}".replace(theirs, ours)[1:]  # a leading dot matches the start too
-    return name.removeprefix("model.").removeprefix("language_model.").removeprefix("model.")
+    name = name.removeprefix("model.").removeprefix("language_model.").removeprefix("model.")
+    return re.sub(r"^blocks\.", "layers.", name)  # as transformers saves Kimi K2.5's

@@ -29,7 +29,7 @@ from hal.models._stored_quant.matrix import StoredMatrix
 
 Progress = Callable[[Sequence[int]], Iterable[int]]
 _OUTSIDE_TEXT_MODEL = re.compile(
-    r"visual\.|(vision|audio)_tower\.|vision_model\.|embed_(vision|audio)\.|(multi_modal|mm)_projector\."
+    r"vi(sual|t)\.|(vision|audio)_tower\.|vision_model\.|embed_(vision|audio)\.|(multi_modal|mm)_projector\."
     r"|patch_merge_mlp\.|mtp"
 )
 

@@ -49,10 +49,13 @@ class LatentCacheSample(BatchSample[SpecT]):
         parts: dict[str, Any] = {name: scale.to(op.device) for name, scale in self.static_scales().items()} | tensors
         return LatentCache(**parts, dtype=self.dtype, block_size=self.block_size, pool_ratio=spec.pool_ratio)
 
+    def static_scale(self, name: str) -> Tensor:
+        return torch.tensor([_STATIC_SCALES[name]])
+
     def static_scales(self) -> Tensors:
         """Of an fp8 cache. They are fixed, so that every op's sample agrees."""
         names = [f"{name}_scale" for name in self.attention._widths] if self.attention.cache_dtype == "fp8" else []
-        return {name: torch.tensor([_STATIC_SCALES[name]]) for name in names}
+        return {name: self.static_scale(name) for name in names}
 
     def encoded(self, rows: Tensor) -> Tensors:
         """The pool that holds these [blocks, rows, width] values. NaN becomes the NaN code of fp8, or a NaN scale."""

@@ -219,7 +219,8 @@ class LatentAttention(LatentCacheOp[LatentAttentionSpec, LatentAttentionKernel])
         """[T, heads, query_dim] to [T, heads, output_dim], or with `returns_lse` to (that, float32 [T, heads]).
 
         The new tokens' rows must be in the cache already. `indices` is int32 [T, top_k]: for each query, rows of its
-        own sequence that it can see, without repeats, and then -1. `out` receives the result.
+        own sequence, without repeats, and then -1. The causal mask still applies.
+        `out` receives the result.
         """
         spec = self.spec
         if is_tracing():

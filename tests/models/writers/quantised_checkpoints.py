@@ -215,6 +215,11 @@ _MIXED_LAYERS = {
     },
     **{f"model.layers.{layer}.mlp.experts": {"quant_algo": "W4A16_NVFP4", "group_size": 16} for layer in (0, 1)},
 }
+# DeepSeek-V3's head, whose 192 query rows two ranks cut inside a block. The row's projection ends in a short block.
+_LATENT_SIZES = {"hidden_size": 256, "q_lora_rank": 128, "kv_lora_rank": 128, "qk_nope_head_dim": 128}
+_LATENT_SIZES |= {"qk_rope_head_dim": 64, "v_head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 2}
+_LATENT_SIZES |= {"moe_intermediate_size": 256, "num_hidden_layers": 1, "first_k_dense_replace": 0}
+_LATENT = {"family": "deepseek_v3", "sizes": _LATENT_SIZES}
 
 SPELLINGS = {
     "deepseek": _fp8({MATRICES: _BLOCKS}, "fp8 fp8 fp8"),
@@ -309,6 +314,13 @@ SPELLINGS = {
         {"in_proj_[ab]": None, MATRICES: awq(32)},
         "int4+g32+zero " * 3,
         **_HYBRID,
+    ),
+    "deepseek-v3": _fp8({MATRICES: _SHORT_BLOCKS}, "fp8 fp8 fp8", **_LATENT),
+    "kimi-k2.5": _compressed(
+        {"Linear": int4(32)},
+        "float float int4+g32",
+        ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"],
+        **_LATENT,
     ),
 }
 
