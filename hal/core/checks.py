@@ -40,7 +40,8 @@ def check(
     if value.dtype not in dtypes:
         expected = " or ".join(map(dtype_name, dtypes))
         raise InvalidInput(f"{name} has dtype {dtype_name(value.dtype)}; expected {expected}")
-    if found != shape and not _fits(found, shape):
+    is_rows = len(found) == 2 == len(shape) and found[1] == shape[1] and (shape[0] is None or found[0] == shape[0])
+    if not is_rows and found != shape and not _fits(found, shape):
         raise InvalidInput(f"{name} has shape {list(found)}; expected {_show(shape)}")
     if value.device != device:
         raise InvalidInput(f"{name} is on device {value.device}; expected {device}")

@@ -57,8 +57,8 @@ class MLPSpec(Spec["MLP"]):
         return {"expert": self._expert()}
 
     def _expert(self) -> ExpertsSpec:
-        """The same network, as the only expert."""
-        return ExpertsSpec(num_experts=1, top_k=1, **dict(self))
+        """The same network, as the only expert. Its fields are valid already."""
+        return ExpertsSpec.model_construct(num_experts=1, top_k=1, **dict(self))
 
     def _implied_by(self, arguments: Mapping[str, Any]) -> MLPSpec:
         return self.replace(quant=implied_quant(self.quant, arguments, "w13", "w2"))
