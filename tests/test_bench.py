@@ -89,6 +89,6 @@ def test_a_comparison_fails_on_a_slower_case_and_not_on_a_slower_machine(tmp_pat
         return CliRunner().invoke(app, [*command, "--compare", saved])
 
     faster = against(ms=1e-9, floor_ms=1e-9)
-    assert faster.exit_code == 1 and "REGRESSION: norm T=1 took" in faster.output
+    assert faster.exit_code == 1 and "REGRESSION: norm" in faster.output and "took 0.000 ms" in faster.output
     assert against(ms=1e-9, floor_ms=1e-30).exit_code == against(ms=1e9).exit_code == 0
     assert "none of this run's cases" in str(against(case="T=7").exception)

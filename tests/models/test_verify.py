@@ -66,12 +66,12 @@ def faulty(tmp_path, monkeypatch, cpu):
 )
 def test_a_fault_in_one_layer_is_named_saved_and_replayed(run, faulty, hybrid, model):
     model = hybrid[0] if model == "tiny" else model
-    status, out, _ = run("verify", model, *TOKENS, *faulty(model, 2))
-    assert status == 1 and "FAILED layers[2].feed_forward.moe, call 2: moe kernel native" in out
+    status, out, _ = run("verify", model, *TOKENS, *faulty(model, 1))
+    assert status == 1 and "FAILED layers[1].feed_forward.moe, call 2: moe kernel native" in out
     assert "about 0.5" in out
 
     status, replayed, _ = run(*shlex.split(out.rpartition("To run it again: hal ")[2]))
-    assert status == 1 and "layers[2].feed_forward.moe, call 2" in replayed and "about 0.5" in replayed
+    assert status == 1 and "layers[1].feed_forward.moe, call 2" in replayed and "about 0.5" in replayed
     assert run("conform", "--backend", "cpu", "--replay", "wrong-call.pt")[0] == 0
 
 

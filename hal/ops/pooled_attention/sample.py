@@ -63,7 +63,8 @@ class PooledAttentionSample(BatchSample[PooledAttentionSpec]):
         return SimpleNamespace(caches=caches, **_contents(caches))
 
     def contents_of(self, arguments: Mapping[str, Any]) -> Tensors:
-        return _contents((arguments["cache"], arguments["pooled"]))
+        contents = _contents((arguments["cache"], arguments["pooled"]))
+        return {name: tensor for name, tensor in contents.items() if tensor is not None}
 
     def wrap(self, op: Any, tensors: Tensors) -> SimpleNamespace:
         pairs = zip((self.window, self.pooled), _split(tensors), strict=True)
