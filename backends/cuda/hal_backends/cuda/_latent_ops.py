@@ -14,7 +14,7 @@ from hal import vendor
 from ._ops import Calls, _OnGpu, _query_start
 
 if TYPE_CHECKING:
-    from ._kernels.qkv import Rotation
+    from ._kernels.rotation import Rotation
 
 
 class LatentAttention(_OnGpu, vendor.LatentAttentionKernel):
@@ -99,6 +99,6 @@ class HyperConnection(_OnGpu, vendor.HyperConnectionKernel):
 
 
 def _rotation(rope: hal.RopeSpec | None, size: int, device: torch.device) -> Rotation | None:
-    from ._kernels.qkv import Rotation
+    from ._kernels.rotation import Rotation
 
     return rope and Rotation(rope.frequencies(size).to(device), None, rope.amplitude, rope.pairing == "adjacent")

@@ -219,7 +219,8 @@ class Merge(_OnGpu, vendor.MergeKernel):
 
 class QKV(_OnGpu, vendor.QKVKernel):
     def prepare(self) -> None:
-        from ._kernels.qkv import HeadNorm, Rotation, rotate_and_store
+        from ._kernels.qkv import HeadNorm, rotate_and_store
+        from ._kernels.rotation import Rotation
 
         rope, qk_norm, head_dim = self.spec.rope, self.spec.qk_norm, self.spec.attention.head_dim
         rotation = norm = None

@@ -17,10 +17,11 @@ from .._gpu import Gpu
 from .._tiles import Latent, cdiv, power_of_two
 from .common import Block, Pointer, Scalar, count_tiles, dot, find_tile
 from .latent_cache import cache_arguments, get_part
+from .merge import LN_2, MOST_SPLITS, find_short, merge_splits
 from .paging import find_rows, locate_tokens
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-_MOST_SPLITS, _MOST_WAVES = 64, 8
+_MOST_WAVES = 8
 _LEAST_KEYS_APART = 1024  # for decode rows beside a prompt to get a launch of their own
 _MOST_DRAFTS = 8  # new tokens for each sequence, in a batch whose tiles all split their keys
 _LEAST_KEYS, _USUAL_MOST_KEYS = tl.constexpr(128), tl.constexpr(2048)  # of a split
@@ -83,11 +84,15 @@ def _attend_absorbed(
     TOP_K: tl.constexpr,
     EXPANDED: tl.constexpr,
     WHICH: tl.constexpr,
+    MERGES: tl.constexpr,
     HEADS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """WHICH is as in `_Pass`. A sequence with EXPANDED new tokens or more attends here only to its earlier ones."""
+    """WHICH is as in `_Pass`. A sequence with EXPANDED new tokens or more attends here only to its earlier ones.
+
+    If it MERGES, `out` and `lse` are the parts that `merge_splits` takes.
+    """
     DTYPE: tl.constexpr = q.dtype.element_ty
     split, splits = tl.program_id(1), tl.num_programs(1)
     if WHICH == "tokens" or WHICH == "singles":
@@ -98,8 +103,9 @@ def _attend_absorbed(
             sequence = unit if owners is None else tl.load(owners + unit)
             kv_len = tl.load(kv_lens + unit, mask=unit < sequences, other=0)
         else:
-            sequence, kv_len, first_token = unit, tl.load(kv_lens + unit), tl.load(query_start + unit).to(tl.int64)
-            if not _is_single(query_start, unit, tokens):
+            sequence, kv_len = unit, tl.load(kv_lens + unit)
+            first_token, is_single = find_short(unit, query_start, tokens, 1)
+            if is_single != 1:
                 return
     else:  # backwards, so that the tiles with the most keys start first
         tile = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -134,7 +140,7 @@ def _attend_absorbed(
     first_key += split * share
     end_key = tl.minimum(end_key, first_key + share)
     first_result = (unit.to(tl.int64) * HEADS + first_row) * splits + split
-    if lse is not None:  # noqa: SIM102
+    if MERGES:  # noqa: SIM102
         if (split > 0) & (first_key >= end_key):
             tl.store(lse + first_result + tl.arange(0, ROWS) * splits, float("-inf"), mask=real)
             return
@@ -186,50 +192,10 @@ def _attend_absorbed(
     lane, dim = tl.arange(0, ROWS), tl.arange(0, LATENT_DEPTH)[:, None]
     real = lane < query_len * HEADS - first_row
     if lse is not None:
-        logs = tl.where(total == 0.0, float("-inf"), (peak + tl.log2(total)) / LOG2_E)
+        logs = tl.where(total == 0.0, float("-inf"), (peak + tl.log2(total)) * (1.0 if MERGES else LN_2))
         tl.store(lse + first_result + lane * splits, logs, mask=real)
     targets = out + first_result * LATENT + ((lane * splits * LATENT)[None, :] + dim)
     tl.store(targets, (acc * factor[None, :]).to(out.dtype.element_ty), mask=real[None, :] & (dim < LATENT))
-
-
-@triton.jit
-def _is_single(query_start: Pointer, sequence: Scalar, tokens: Scalar) -> Scalar:
-    start = tl.load(query_start + sequence)
-    return (tl.load(query_start + sequence + 1) == start + 1) & (start >= 0) & (start < tokens)
-
-
-@triton.jit(do_not_specialize=["tokens", "usual_splits"])
-def _merge_latent(
-    parts: Pointer,
-    part_lse: Pointer,
-    query_start: Pointer,
-    out: Pointer,
-    lse: Pointer,
-    tokens: Scalar,
-    usual_splits: Scalar,
-    HEADS: tl.constexpr,
-    LATENT: tl.constexpr,
-    SPLITS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """With `query_start`, the parts are by sequence, and only those with one new token have any."""
-    row = tl.program_id(0).to(tl.int64)
-    target = row
-    if query_start is not None:
-        if not _is_single(query_start, row // HEADS, tokens):
-            return
-        target = tl.load(query_start + row // HEADS).to(tl.int64) * HEADS + row % HEADS
-    split, dim = tl.arange(0, SPLITS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    logs = tl.load(part_lse + row * usual_splits + split, mask=split < usual_splits, other=float("-inf"))
-    written, peak = logs != float("-inf"), tl.max(logs, 0)
-    weights = tl.where(written, tl.exp(logs - peak), 0.0)
-    sources = parts + (row * usual_splits + split)[:, None] * LATENT + dim[None, :]
-    values = tl.load(sources, mask=written[:, None] & (dim < LATENT)[None, :], other=0.0)
-    total = tl.sum(weights, 0)
-    result = tl.sum(values * weights[:, None], 0) / tl.where(total == 0.0, 1.0, total)
-    tl.store(out + target * LATENT + dim, result.to(out.dtype.element_ty), mask=dim < LATENT)
-    if lse is not None:
-        tl.store(lse + target, peak + tl.log(total), mask=tl.program_id(1) == 0)
 
 
 class _Pass(NamedTuple):
@@ -244,7 +210,7 @@ def _count_splits(programs: int, most_keys: int, multiprocessors: int) -> tuple[
     """How many splits give each multiprocessor a program, and how many a long sequence may use."""
     usual = min(multiprocessors // programs, cdiv(most_keys, _LEAST_KEYS.value))
     most = min(cdiv(most_keys, _USUAL_MOST_KEYS.value), _MOST_WAVES * multiprocessors // programs)
-    return min(max(usual, 1), _MOST_SPLITS), min(max(usual, most, 1), _MOST_SPLITS)
+    return min(max(usual, 1), MOST_SPLITS), min(max(usual, most, 1), MOST_SPLITS)
 
 
 def attend_absorbed(
@@ -295,14 +261,9 @@ def attend_absorbed(
             parts, part_lse, tokens, sequences, table.stride(0), table.shape[1] * cache.block_size, usual_splits,
             *q.stride()[:2], *q_rotary.stride()[:2], 0 if indices is None else indices.stride(0),
             float(spec.scale or 0), spec.window and min(spec.window, 1 << 30), **cache_arguments(cache),
-            RATIO=spec.pool_ratio, TOP_K=spec.top_k, EXPANDED=expanded, WHICH=which, HEADS=heads,
+            RATIO=spec.pool_ratio, TOP_K=spec.top_k, EXPANDED=expanded, WHICH=which, MERGES=merges, HEADS=heads,
             ROWS=tile.rows, KEYS=tile.columns, num_warps=tile.warps, num_stages=tile.stages, maxnreg=255,
         )  # fmt: skip
         if merges:
-            lanes, columns = (8, 512) if splits <= 8 else (_MOST_SPLITS, 128)
-            gpu.launch(
-                _merge_latent, (units * heads, cdiv(size, columns)),
-                parts, part_lse, query_start if which == "singles" else None, out, lse, tokens, splits,
-                HEADS=heads, LATENT=size, SPLITS=lanes, COLUMNS=columns, num_warps=4, maxnreg=128,
-            )  # fmt: skip
+            merge_splits(gpu, parts, part_lse, out, lse, query_start if which == "singles" else None, 1)
     return out, lse

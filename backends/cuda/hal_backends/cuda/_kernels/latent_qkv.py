@@ -10,8 +10,7 @@ from .._gpu import Gpu
 from .._tiles import cdiv, power_of_two
 from .common import Pointer, Scalar, dense_last
 from .latent_cache import cache_arguments, put_part
-from .qkv import Rotation
-from .rotation import rotate, rotation_arguments
+from .rotation import Rotation, rotate, rotation_arguments
 
 
 @triton.jit(do_not_specialize=["heads", "position_stride", "pages"])
@@ -52,8 +51,7 @@ def _rotate_and_store_latent(
     """A token's last program stores its row. Of a query, KEPT elements stay and the other 2 * PAIRS turn."""
     DTYPE: tl.constexpr = q_out.dtype.element_ty
     token = tl.program_id(0).to(tl.int64)
-    if frequencies is not None:
-        position = tl.load(positions + token * position_stride)
+    position = positions + token * position_stride
     if tl.program_id(1) * ROWS < heads:
         HEAD: tl.constexpr = KEPT + 2 * PAIRS
         head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -66,7 +64,7 @@ def _rotate_and_store_latent(
             kept, turned = kept * scale, turned * scale
         tl.store(target + first, kept.to(DTYPE), mask=(head < heads) & (first < KEPT))
         if frequencies is not None:
-            turned = rotate(turned, position, frequencies, factor, 0, PAIRS, ADJACENT)
+            turned = rotate(turned, position, None, 0, 0, frequencies, factor, 0, PAIRS, ADJACENT)
             tl.store(target + second, turned.to(DTYPE), mask=(head < heads) & (second < HEAD))
     else:
         slot = tl.load(slots + token + tl.zeros((1, 1), tl.int32))
@@ -75,13 +73,13 @@ def _rotate_and_store_latent(
         row *= tl.rsqrt(tl.sum(row * row, 1) / LATENT + eps)[:, None]
         row *= tl.load(norm + dim, mask=dim < LATENT, other=0.0)
         if frequencies is not None and rotary is None:
-            row = rotate(row, position, frequencies, factor, LATENT - 2 * PAIRS, PAIRS, ADJACENT)
+            row = rotate(row, position, None, 0, 0, frequencies, factor, LATENT - 2 * PAIRS, PAIRS, ADJACENT)
         put_part(latent, latent_scale, row.to(DTYPE), slot, pages, LATENT_STRIDES, PAGE, 1, LATENT)
         if rotary is not None:
             dim = tl.arange(0, ROTARY_DEPTH)[None, :]
             row = tl.load(kv + token * kv_stride + LATENT + dim, mask=dim < ROTARY, other=0.0).to(tl.float32)
             if frequencies is not None:
-                row = rotate(row, position, frequencies, factor, 0, PAIRS, ADJACENT)
+                row = rotate(row, position, None, 0, 0, frequencies, factor, 0, PAIRS, ADJACENT)
             put_part(rotary, rotary_scale, row.to(DTYPE), slot, pages, ROTARY_STRIDES, PAGE, 1, ROTARY)
 
 

@@ -10,8 +10,7 @@ from .._gpu import Gpu
 from .._tiles import cdiv, power_of_two
 from .common import Block, Pointer, Scalar, dense_last
 from .paging import find_token
-from .qkv import Rotation
-from .rotation import rotate, rotation_arguments
+from .rotation import Rotation, rotate, rotation_arguments
 
 
 @triton.jit
@@ -87,8 +86,9 @@ def _pool(
             row *= tl.rsqrt(tl.sum(row * row, 1, keep_dims=True) / HEAD + eps)
             row *= tl.load(norm + dim, mask=dim < HEAD, other=0.0)
         if frequencies is not None:
-            position = tl.load(positions + token * position_stride) - (RATIO - 1)
-            row = rotate(row, position, frequencies, factor, HEAD - 2 * PAIRS if ROTATES_LAST else 0, PAIRS, ADJACENT)
+            FIRST: tl.constexpr = HEAD - 2 * PAIRS if ROTATES_LAST else 0
+            position = positions + token * position_stride
+            row = rotate(row, position, None, 0, RATIO - 1, frequencies, factor, FIRST, PAIRS, ADJACENT)
     tl.store(out + token * HEAD + dim, row.to(out.dtype.element_ty), mask=dim < HEAD)
 
 

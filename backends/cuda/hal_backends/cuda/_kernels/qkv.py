@@ -1,6 +1,5 @@
 """QK-norm, RoPE or M-RoPE, and the KV store in one launch."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -13,17 +12,8 @@ from .._cache import Cache
 from .._gpu import Gpu
 from .._tiles import cdiv, power_of_two
 from .cache import put
-from .common import Block, Pointer, Scalar, dense_last
-
-_HALF_PI = tl.constexpr(math.pi / 2)
-_QUARTERS_PER_RADIAN = tl.constexpr(2 / math.pi)
-
-
-class Rotation(NamedTuple):
-    frequencies: torch.Tensor  # float32 [rotary size / 2]
-    axes: torch.Tensor | None = None  # int32, alike: which row of the positions each frequency reads
-    factor: float = 1.0
-    adjacent: bool = False  # pairs are (0, 1), (2, 3), ... rather than (0, half), (1, half + 1), ...
+from .common import Pointer, Scalar, dense_last
+from .rotation import Rotation, rotate
 
 
 class HeadNorm(NamedTuple):
@@ -33,23 +23,6 @@ class HeadNorm(NamedTuple):
     offset: float = 0.0
     across_heads: bool = False
     norms_values: bool = False
-
-
-@triton.jit
-def _cos_sin(angle: Block) -> tuple[Block, Block]:
-    """Of float64 angles, as float32. tl.cos reduces large angles through local memory, once for each function."""
-    quarters = angle * tl.full((), _QUARTERS_PER_RADIAN, tl.float64)
-    nearest = tl.floor(quarters + 0.5)
-    x = (quarters - nearest).to(tl.float32) * _HALF_PI
-    square = x * x  # |x| <= pi / 4, where these Taylor series are good to 2e-9
-    sin = x + x * square * (-1 / 6 + square * (1 / 120 + square * (-1 / 5040 + square * (1 / 362880))))
-    cos = 1 + square * (
-        -1 / 2 + square * (1 / 24 + square * (-1 / 720 + square * (1 / 40320 - square * (1 / 3628800))))
-    )
-    quadrant = nearest.to(tl.int64).to(tl.int32)
-    odd = (quadrant & 1) != 0
-    sign = tl.where((quadrant & 2) != 0, -1.0, 1.0)
-    return sign * tl.where(odd, -sin, cos), sign * tl.where(odd, cos, sin)
 
 
 @triton.jit(
@@ -128,22 +101,8 @@ def _rotate_and_store(
             x *= offset + tl.load(weight + dim, mask=dim < HEAD, other=0.0)[None, :]
 
     if frequencies is not None:
-        turns = dim < 2 * PAIRS
-        if ADJACENT:
-            pair, leads, distance = dim // 2, dim % 2 == 0, 1
-        else:
-            pair, leads, distance = dim % PAIRS, dim < PAIRS, PAIRS
         where = positions + token * position_stride
-        if axes is not None:
-            position = tl.load(where + tl.load(axes + pair, mask=turns, other=0).to(tl.int64) * axis_stride)
-        else:
-            position = tl.load(where)
-        frequency = tl.load(frequencies + pair, mask=turns, other=0.0)
-        cos, sin = _cos_sin(position.to(tl.float64) * frequency.to(tl.float64))
-        partner = tl.where(turns, tl.where(leads, dim + distance, dim - distance), dim)
-        others = tl.gather(x, tl.broadcast_to(partner[None, :], (ROWS, DEPTH)), 1)
-        turned = x * (cos * factor)[None, :] + others * (tl.where(leads, -sin, sin) * factor)[None, :]
-        x = tl.where(turns[None, :], turned, x)
+        x = rotate(x, where, axes, axis_stride, 0, frequencies, factor, 0, PAIRS, ADJACENT)
 
     if strength is not None:
         steps = (tl.load(positions + token * position_stride) + position_offset) // period
