@@ -10,7 +10,7 @@ import hal
 pytest.importorskip("transformers")
 import speculate
 
-from hal.models import load, model_specs
+from hal.models import load
 from hal.models.testing import SIZES, random_checkpoint, row_errors
 
 IDS = torch.arange(20) * 37 % 96
@@ -20,10 +20,6 @@ FAMILIES = [pytest.param(family, marks=() if family in IN_CI else pytest.mark.ex
 
 def loaded(family, folder, backend, **options):
     random_checkpoint(family, folder, tie_word_embeddings=False)  # a tied random model repeats its last token
-    if gaps := model_specs(folder, **options).not_covered:
-        with pytest.raises(hal.Unsupported, match="drafts and saved states"):
-            load(folder, backend, **options)
-        pytest.skip(gaps[0])
     return load(folder, backend, capture=True, **options)
 
 

@@ -28,6 +28,8 @@ SMALL: dict[str, Any] = {
     "head_dim": 16,
 }
 STATE_OPTIONS = ("dtype", "state_dtype", "max_drafts", "saves_state")
+# A sequence's earlier tokens, new tokens, drafts, accepted drafts, and new tokens before its save.
+_Row = tuple[int, int, int, int, int]
 
 
 class RecurrentSuite(Suite):
@@ -73,8 +75,7 @@ def gates(call: Call) -> list[Tensor]:
     return [value for name, value in call.inputs.items() if name in ("a", "b", "dt")]
 
 
-def _marked(draw: Draw, label: str, rows: list[tuple[int, int, int, int, int]], *, pad: int = 0) -> Call:
-    """Each row is a sequence's (earlier tokens, new tokens, drafts, accepted drafts, new tokens before the save)."""
+def _marked(draw: Draw, label: str, rows: list[_Row], *, pad: int = 0) -> Call:
     queries = [row[1] for row in rows]
     call = draw.batch(queries, [row[0] + row[1] for row in rows], label, pad=pad)
     marks = call.inputs["marks"] = torch.zeros(call.tokens, 3, dtype=torch.int32)
@@ -83,9 +84,9 @@ def _marked(draw: Draw, label: str, rows: list[tuple[int, int, int, int, int]], 
     return call
 
 
-def _fitting(draw: Draw, label: str, rows: list[tuple[int, int, int, int, int]]) -> Calls:
+def _fitting(draw: Draw, label: str, rows: list[_Row]) -> Calls:
     """As few calls as the effort's token count allows. The last is padded."""
-    most, group = draw.fit(200), []
+    most, group = draw.fit(200), list[_Row]()
     for row in (row for row in rows if row[1] <= most):
         if sum(each[1] for each in group) + row[1] > most:
             yield _marked(draw, label, group)

@@ -28,7 +28,7 @@ class LatentExpertsBlock(SparseBlock):
         if "mlp" in specs:
             self.shared = DenseBlock(load, layer, specs, whole, names.shared)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, token_ids: Tensor | None = None) -> Tensor:
         routed = self.moe(self.input(x), logits=self.logits(x.float()), exchange=self.exchange)
         out = self.output(routed if self.norm is None else self.norm(routed))
         return out if self.shared is None else out + self.shared(x)

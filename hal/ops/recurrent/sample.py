@@ -114,7 +114,7 @@ class RecurrentSample(BatchSample[RecurrentSpecT]):
     def _read_marks(self, rows: Tensor, batch: Batch) -> Tensors:
         """On the device, so that a graph can hold it."""
         assert batch.state_slots is not None
-        spec, query_lens, marks = self.spec, batch.query_start.diff(), {}
+        spec, query_lens, marks = self.spec, batch.query_start.diff(), dict[str, Tensor]()
         chosen = torch.cat([rows, rows.new_zeros(1, 3)])[batch.query_start[:-1].long()]
         drafts = chosen[:, 0] % (query_lens.clamp(max=spec.max_drafts) + 1)
         if spec.max_drafts:
