@@ -27,7 +27,9 @@ def pooled_layer(builder: LayerBuilder, plan: LayerPlan) -> Specs:
     rows: dict[str, Any] = {"num_heads": heads, "latent_dim": size, "dtype": builder.dtype, **builder.common}
     rows |= {"window": config.sliding_window, "block_size": builder.block_size, "cache_dtype": builder.cache_dtype}
     window = LatentAttentionSpec(**rows, rotary_dim=0, has_sinks=True)
-    qkv = LatentQKVSpec(window, config.hidden_size, rope=rope, eps=config.rms_norm_eps, **builder.common)
+    qkv = LatentQKVSpec(
+        attention=window, hidden_size=config.hidden_size, rope=rope, eps=config.rms_norm_eps, **builder.common
+    )
     specs: Specs = {
         "window_input": builder.linear(config.hidden_size, rank + size, builder._joined(plan.quants.qkv, rank)),
         "query_norm": builder.norm().replace(size=rank),
@@ -37,7 +39,9 @@ def pooled_layer(builder: LayerBuilder, plan: LayerPlan) -> Specs:
     if (ratio := config.compress_rates.get(plan.mixer)) is None:
         return specs | {"window_attention": window} | _output(builder, plan, heads * size)
 
-    pooling = PoolingSpec(size, ratio, builder.dtype, overlap=plan.indexer is not None, **builder.common)
+    pooling = PoolingSpec(
+        head_dim=size, pool_ratio=ratio, dtype=builder.dtype, overlap=plan.indexer is not None, **builder.common
+    )
     pooling = pooling.replace(
         normed=True, eps=config.rms_norm_eps, rope=rope, rotates_last=True, **builder.state_options
     )

@@ -47,7 +47,7 @@ def load_streams(load: Loader, prefix: str, specs: Specs, role: str) -> Connecti
 
 class HyperConnection:
     def __init__(self, load: Loader, prefix: str, spec: hal.HyperConnectionSpec, role: str) -> None:
-        shapes = {name: weight.shape for name, weight in spec.tensors().items()}
+        shapes: dict[str, Any] = {name: weight.shape for name, weight in spec.tensors().items()}
         if spellings := load.family.names.streams.get(role):
             stored = next((each for each in spellings if prefix + each.format("fn") in load.checkpoint), spellings[0])
             names = {"weight": "fn", "bias": "base", "scale": "scale"}

@@ -98,7 +98,9 @@ class PooledAttentionSample(BatchSample[PooledAttentionSpec]):
     def layer(shape: Shape, dtype: torch.dtype, quant: Any) -> PooledAttentionSpec:
         """The model's heads, in the proportions of those layers of DeepSeek-V4 that see every pooled row."""
         size = shape.head_dim
-        return PooledAttentionSpec(shape.heads, 4 * size, size, size, dtype, has_sinks=True)
+        return PooledAttentionSpec(
+            num_heads=shape.heads, latent_dim=4 * size, window=size, pool_ratio=size, dtype=dtype, has_sinks=True
+        )
 
     def steps(self, shape: Shape, token_counts: Sequence[int]) -> dict[str, Step]:
         return self.window.steps(shape, token_counts)

@@ -82,14 +82,15 @@ class PooledAttentionSpec(Spec["PooledAttention"]):
         return {
             "window": self.window_attention.replace(returns_lse=True),
             "pooled": self.pooled_attention.replace(returns_lse=True),
-            "merge": MergeSpec(self.num_heads, self.latent_dim, self.dtype, **self._shared_fields()),
+            "merge": MergeSpec(
+                num_heads=self.num_heads, value_dim=self.latent_dim, dtype=self.dtype, **self._shared_fields()
+            ),
         }
 
     def _over_rows(self, **fields: Any) -> LatentAttentionSpec:
-        same = {name: getattr(self, name) for name in ("block_size", "scale", "cache_dtype")}
-        return LatentAttentionSpec(
-            self.num_heads, self.latent_dim, 0, self.dtype, **same, **fields, **self._shared_fields()
-        )
+        same = ("num_heads", "latent_dim", "dtype", "block_size", "scale", "cache_dtype")
+        fields |= {name: getattr(self, name) for name in same}
+        return LatentAttentionSpec(rotary_dim=0, **fields, **self._shared_fields())
 
     def _settled(self, capabilities: Capabilities) -> PooledAttentionSpec:
         block_size = self.block_size or capabilities.target.block_size
