@@ -112,7 +112,7 @@ class LatentAttention(LatentAttentionKernel):
         weights = weights / (weights.sum(2, keepdim=True) + sink)
         if not bug("latent-no-key-gives-nan"):
             weights = weights.masked_fill(~visible, 0)
-        out = dot(stage(weights, dtype), values.mT, dtype, "latent-sum-in-16-bits")
+        out = dot(stage(weights, dtype), values.mT, dtype, "latent-sum-in-16-bits") if len(rows) else weights @ values
         if not (spec.bare or is_expanded):
             out = dot(stored(out, dtype), value_up, dtype)
         return out.transpose(0, 1), lse.T
