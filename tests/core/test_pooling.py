@@ -134,6 +134,7 @@ def test_the_pooled_cache_may_have_blocks_of_its_own_while_the_window_frees_its(
             call()
 
 
+@pytest.mark.extended
 def test_all_three_survive_compilation():
     torch._dynamo.reset()
     specs = [
