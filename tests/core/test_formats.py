@@ -172,5 +172,5 @@ def test_neither_quantising_nor_the_portable_tier_widens_more_than_a_piece(name,
         op = reference.with_kernel("portable").build(spec.replace(capture=capture), **tensors)
         found = run_sample(op, 6)
     assert largest.elements == piece
-    assert op.weights()["w13"] is tensors["w13"]
+    assert op.weights()["w13"].data_ptr() == tensors["w13"].data_ptr()
     assert compare_samples(spec, found, run_sample(reference.build(spec, **tensors), 6)) is None

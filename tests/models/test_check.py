@@ -365,9 +365,9 @@ def test_any_config_gets_an_answer_or_a_named_error(data):
     except hal.InvalidInput as error:
         assert "config" in str(error)
     else:
-        assert specs.not_covered or all(
-            {"output"} < set(layer) and {"moe", "mlp"} & set(layer) for layer in specs.layers
-        )
+        halves = 1 if family == "nemotron_h" else 2  # its layers have a mixer or a feed-forward network, not both
+        found = [("output" in layer) + bool({"moe", "mlp"} & set(layer)) for layer in specs.layers]
+        assert specs.not_covered or set(found) == {halves}
 
 
 @pytest.mark.slow
