@@ -100,10 +100,17 @@ def _form(tensor: Tensor) -> tuple[Any, ...]:
 
 def any_overlap(tensors: tuple[Tensor, ...]) -> bool:
     """Whether two of the tensors share an element. Views that interleave do not."""
-    arrays = [_addresses(tensor) for tensor in tensors if tensor.numel() and not tensor.is_meta]
+    real = [tensor for tensor in tensors if tensor.numel() and not tensor.is_meta]
     with suppress(RuntimeError):  # numpy's TooHardError
-        return any(np.shares_memory(a, b, _OVERLAP_WORK) for a, b in combinations(arrays, 2))  # type: ignore[arg-type]
+        return any(_overlap(first, second) for first, second in combinations(real, 2))
     return True
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    # On Apple's GPUs a storage's address is the handle of a buffer, so those of two storages cannot be compared.
+    if first.is_mps and first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr():
+        return False
+    return np.shares_memory(_addresses(first), _addresses(second), _OVERLAP_WORK)  # type: ignore[arg-type]
 
 
 def _addresses(tensor: Tensor) -> np.ndarray[Any, Any]:

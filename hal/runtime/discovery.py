@@ -16,7 +16,7 @@ from hal.core.capabilities import Capabilities
 from hal.core.errors import BackendUnavailable, FallbackWarning, HalError, InvalidInput
 from hal.core.host_lists import read_device
 from hal.runtime.backend import Backend, describe
-from hal.runtime.plugin import INTERFACE_VERSION, Plugin
+from hal.runtime.plugin import ANY_DEVICE, INTERFACE_VERSION, Plugin
 
 GROUP = "hal.backends"
 # A plugin may call sys.exit when its SDK is missing.
@@ -91,7 +91,7 @@ def _best(device: torch.device | None, strict: bool) -> Backend:
         except BackendUnavailable as error:
             problems.append(error)
             continue
-        if plugin.priority is not None and (device is None or device.type == plugin.device_type):
+        if plugin.priority is not None and _is_candidate(plugin, device):
             plugins[name] = plugin
     for name in sorted(plugins, key=lambda name: -(plugins[name].priority or 0)):
         try:
@@ -100,11 +100,18 @@ def _best(device: torch.device | None, strict: bool) -> Backend:
             problems.append(error)
             continue
         for problem in problems:
-            if isinstance(problem, _Broken):
+            # The device was asked for, so its user wants to know why its own backend is not running.
+            if isinstance(problem, _Broken) or plugins[name].device_type == ANY_DEVICE:
                 warnings.warn(f"{problem}; using {name}", FallbackWarning, stacklevel=3)
         return backend
     summary = f"no backend can run on {device or 'this machine'}; `hal info` lists those installed"
     raise BackendUnavailable("\n  ".join([summary, *map(str, problems)]))
+
+
+def _is_candidate(plugin: Plugin, device: torch.device | None) -> bool:
+    if plugin.device_type == ANY_DEVICE:  # never in place of the native cpu backend
+        return device is not None and device.type != "cpu"
+    return device is None or device.type == plugin.device_type
 
 
 def _registered() -> tuple[dict[str, EntryPoint], list[EntryPoint]]:
@@ -165,7 +172,7 @@ def _start(
     try:
         if emulation is not None:
             target = plugin.emulate(**emulation).model_copy(update={"emulation": emulation})
-        elif device is not None and device.type != plugin.device_type:
+        elif device is not None and plugin.device_type not in (device.type, ANY_DEVICE):
             raise BackendUnavailable(
                 f"it runs on {plugin.device_type}, not on {device}; leave out the name or the device"
             )

@@ -15,6 +15,7 @@ from hal.core.kernel import Offer
 from hal.ops.moe.exchange import AllToAllExchange, Exchange
 
 INTERFACE_VERSION = 1
+ANY_DEVICE = "any"
 
 Replay = Callable[[Batch | None], None]
 
@@ -26,6 +27,7 @@ class Plugin:
     """The interface version that the plugin was written for. Write it as a literal."""
 
     device_type: ClassVar[str] = "cpu"
+    """Torch's name for it. A plugin for "any" is taken only by name, or for a given device other than the CPU."""
 
     priority: ClassVar[int | None] = 100
     """`get_backend()` takes the working plugin with the highest. None: only when asked for by name."""
