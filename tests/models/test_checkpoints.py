@@ -1,5 +1,6 @@
 """A checkpoint loads as transformers loads it, or is refused with the cause."""
 
+import fnmatch
 import json
 import sys
 import warnings
@@ -13,7 +14,7 @@ pytest.importorskip("transformers")
 import transformers
 from safetensors.torch import load_file, save_file
 
-from hal.models import load, stop_tokens
+from hal.models import find_folder, load, stop_tokens
 from hal.models.testing import assert_close, random_checkpoint, stepped_logits
 
 IDS = torch.arange(20) * 37 % 96
@@ -225,3 +226,16 @@ def test_without_safetensors_the_extra_is_named(cpu, hybrid, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors", None)
     with pytest.raises(hal.InvalidInput, match=r"hal-ops\[hub\]"):
         load(hybrid[0], cpu)
+
+
+def test_the_folder_of_a_hugging_face_name_has_its_tokenizer_too(tmp_path, monkeypatch):
+    files = {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "chat_template.jinja"}
+
+    def download(name, allow_patterns, tqdm_class):
+        for pattern in allow_patterns:
+            for file in fnmatch.filter(files | {"pytorch_model.bin"}, pattern):
+                (tmp_path / file).write_text("{}")
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert {path.name for path in find_folder("some/model").iterdir()} == files

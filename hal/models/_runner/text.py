@@ -10,13 +10,13 @@ from hal.models._config_file import levels
 from hal.models._hub import ModelName, find_config
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model", "tekken.json")
-_TOKENIZER_FILES = (*_VOCABULARIES, "merges.txt", "tokenizer_config.json", "*tokens*.json", "*chat_template*")
-_GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_FILES = (*_VOCABULARIES, "merges.txt", "tokenizer_config.json", "*tokens*.json", "*chat_template*")
+GENERATION_CONFIG = "generation_config.json"
 
 
 def load_tokenizer(model: ModelName) -> Any:
     """The model's tokenizer, from transformers. No code of the checkpoint's is run."""
-    folder = find_config(model, _TOKENIZER_FILES).parent
+    folder = find_config(model, TOKENIZER_FILES).parent
     if not any((folder / name).exists() for name in _VOCABULARIES):
         raise InvalidInput(f"{folder} holds no tokenizer ({', '.join(_VOCABULARIES)}); give the prompt as token ids")
     try:
@@ -52,8 +52,8 @@ def stop_tokens(model: ModelName, tokenizer: Any = None) -> set[int]:
 
     As in transformers, generation_config.json comes before config.json, and that before its text_config.
     """
-    config_path = find_config(model, [_GENERATION_CONFIG])
-    paths = [path for path in (config_path.with_name(_GENERATION_CONFIG), config_path) if path.exists()]
+    config_path = find_config(model, [GENERATION_CONFIG])
+    paths = [path for path in (config_path.with_name(GENERATION_CONFIG), config_path) if path.exists()]
     stops = {tokenizer.eos_token_id} - {None} if tokenizer is not None else set()
     for path in paths:
         for level in levels(read_json(path)):

@@ -9,6 +9,7 @@ from pathlib import Path, PurePath
 from hal import InvalidInput
 from hal.core.files import brief, read_json
 from hal.models._hub import ModelName, find_config
+from hal.models._runner.text import GENERATION_CONFIG, TOKENIZER_FILES
 
 _SINGLE, _INDEX, _ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter_config.json"
 # Every expert's scales have their own lines.
@@ -49,7 +50,8 @@ def find_weights(model: ModelName) -> WeightFiles:
 
 
 def find_folder(model: ModelName) -> Path:
-    """A folder with the model's weights in it."""
+    """A folder with the model's weights, configs and tokenizer in it."""
+    find_config(model, [*TOKENIZER_FILES, GENERATION_CONFIG])
     return find_weights(model).folder
 
 
