@@ -123,8 +123,11 @@ def test_the_released_lines_of_the_snapshot_are_untouched():
 
 def test_every_line_of_the_snapshot_holds():
     pytest.importorskip("transformers")
-    today = set(surface(inherited=True))
-    assert [old for old in snapshot() if old not in today and not any(extends(new, old) for new in today)] == []
+    today, lines = set(surface(inherited=True)), snapshot()
+    # Until it is released, a signature may be replaced by a later line.
+    latest = {line.partition("(")[0]: line for line in lines[RELEASED_LINES:]}
+    promised = [*lines[:RELEASED_LINES], *latest.values()]
+    assert [old for old in promised if old not in today and not any(extends(new, old) for new in today)] == []
 
 
 def test_the_snapshot_has_the_whole_surface():

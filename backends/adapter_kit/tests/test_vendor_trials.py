@@ -101,7 +101,7 @@ def trials(monkeypatch, tmp_path):
 def trials_in_process(trials, monkeypatch):
     """The same trial without its child processes, which cost seconds after each failure."""
 
-    def ask(request):
+    def ask(request, timeout):
         if request["task"] == "compare":
             return worker._compare(request)
         try:
