@@ -53,6 +53,19 @@ def test_version_06_lacks_what_07_added(ops):
         load(version="0.6.0").moe_expand_input(torch.ones(3, 2, dtype=F16), IDS.flatten(), 6, 2, check_valid=True)
 
 
+def test_where_the_version_and_the_chip_are_told():
+    assert load("cuda").cuda_arch == "ivcore11"
+    assert load("version", version="0.6.0").__version__ == "0.6.0"
+    assert not {"__version__", "cuda"} & set(vars(importlib.import_module("ixformer")))
+
+
+def test_a_float32_selection_bias_is_not_rounded(ops):
+    call = torch.zeros(1, 4), 1, 1, 1, "sigmoid", torch.tensor([1, 1, 1.001, 1])
+    assert ops.moe_grouped_topk(*call)[1].item() == 2
+    with pytest.raises(RuntimeError, match=r"gating_output is torch\.float32"):
+        load(grouped_dtypes="both_agree").moe_grouped_topk(*call)
+
+
 def test_softmax_router(ops):
     logits = torch.tensor([[1.0, 2, 3, 4]]).log()
     assert_close(ops.moe_topk_softmax(logits, 2), (torch.tensor([[4 / 7, 3 / 7]]), ints([[3, 2]])))
@@ -272,6 +285,43 @@ def test_a_graph_follows_lengths_but_freezes_their_bound(ops):
         graph.replay()
 
 
+def test_sinks_join_the_denominator_in_both_phases():
+    flash, cache, q = load("contrib.vllm_flash_attn"), positions_cache(), torch.zeros(1, 2, 64, dtype=F16)
+    common = {"block_table": ints([[1]]), "softmax_scale": 1.0, "sinks": torch.tensor([0, -1000], dtype=F16)}
+    prefill = q, cache, cache, ints([0, 1]), ints([0, 3]), 1, 3
+    step = {"cache_seqlens": ints([3]), "max_context_len": 3}
+    assert flash.flash_attn_varlen_func(*prefill, **common)[0, :, 0].tolist() == [0.75, 1]
+    assert flash.flash_attn_with_kvcache(q[:, None], cache, cache, **step, **common)[0, 0, :, 0].tolist() == [0.75, 1]
+    with pytest.raises(RuntimeError, match=r"sinks is torch\.float16"):
+        load("contrib.vllm_flash_attn", sinks_dtype="float32").flash_attn_varlen_func(*prefill, **common)
+    old = load("contrib.vllm_flash_attn", version="0.6.0")
+    with pytest.raises(TypeError, match="sinks"):
+        old.flash_attn_varlen_func(*prefill, **common)
+    del common["sinks"]
+    with pytest.raises(RuntimeError, match="block size is 32"):
+        old.flash_attn_with_kvcache(q[:, None], positions_cache(32), positions_cache(32), **step, **common)
+
+
+def test_head_size_512_came_with_07():
+    x, ends = torch.ones(1, 1, 512, dtype=F16), ints([0, 1])
+    assert load("contrib.vllm_flash_attn").flash_attn_varlen_func(x, x, x, ends, ends, 1, 1).equal(x)
+    with pytest.raises(RuntimeError, match="head size is 512"):
+        load("contrib.vllm_flash_attn", version="0.6.0").flash_attn_varlen_func(x, x, x, ends, ends, 1, 1)
+
+
+def test_a_float32_pool_is_in_doubt_only_for_decode():
+    x, ends, state = torch.ones(1, 1, 1, dtype=BF16), ints([0, 1]), torch.full((1, 1, 1, 1), 1.001)
+    operands = x, x, x, x.clone(), torch.zeros(1, 1), x[0] / 2, state
+    step = *operands, ends, ints([[0]]), 1.0, False, None, None
+    infer = load("_C.infer", state_dtype="bfloat16", null_slot="skipped")
+    infer.chunk_gated_delta_rule(*operands, ints([1]), ends, ends, ints([0]), 1.0, None)
+    assert state.item() == pytest.approx(1.0005)
+    with pytest.raises(RuntimeError, match=r"state is torch\.float32"):
+        infer.fused_recurrent_gated_delta_rule(*step)
+    load("_C.infer").fused_recurrent_gated_delta_rule(*step)
+    assert state.item() == pytest.approx(1.00025)
+
+
 def test_delta_rule_prefill_and_decode_agree():
     infer = load("_C.infer")
     q, k, v = (torch.randn(2, *shape).to(BF16) for shape in ((1, 4), (1, 4), (2, 6)))
@@ -293,7 +343,7 @@ COUNTS, HOST = ints([1, 1]), ints([0, 0, 0, 0])
 GEMM = {"input": X, "weight": W, "output_dtype": F16, "tokens_per_experts": COUNTS}
 REFUSED = {
     "gating_output is torch.float16": lambda o: o.moe_topk_softmax(X, 2),
-    "gating_output is torch.float32": lambda o: o.moe_grouped_topk(X.float(), 2, 2, 1, "sigmoid", X[0]),
+    "bias is torch.float16": lambda o: o.moe_grouped_topk(X.float(), 2, 2, 1, "sigmoid", X[0]),
     "topk_ids is torch.int64": lambda o: o.moe_compute_token_index(IDS.long(), 4),
     "outside": lambda o: o.moe_compute_token_index(IDS - 1, 4),
     "may not be empty": lambda o: o.moe_w16a16_group_gemm(**GEMM | {"input": X[:0]}),

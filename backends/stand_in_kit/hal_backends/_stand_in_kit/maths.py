@@ -179,3 +179,20 @@ def delta_steps(
         state *= decay
         state.baddbmm_(rate * (value - state @ key), key.mT)
         yield (state @ query)[..., 0], state
+
+
+def attend_listed(
+    q: Tensor, rows: Tensor, indices: Tensor, counts: Tensor | None, scale: float, width: int, sinks: Tensor | None
+) -> Tensor:
+    """Each query over the `rows` [slots, 1, D] that its line of `indices` names. Their first `width` are the values.
+
+    An index that is no row is skipped, and so is a line's tail past its entry in `counts`.
+    """
+    listed = (indices >= 0) & (indices < len(rows))
+    if counts is not None:
+        listed &= torch.arange(indices.shape[1]) < in_range("topk_length", counts, indices.shape[1] + 1)[:, None]
+    out = garbage((*q.shape[:2], width), q.dtype)
+    for token, (line, kept) in enumerate(zip(indices, listed, strict=True)):
+        keys = rows[line[kept]].float()
+        out[token] = attend(q[token, None], keys, keys[..., :width], scale, sinks=sinks)[0][0]
+    return out

@@ -28,7 +28,10 @@ def _scan(
     check("out", out, q.dtype, v.shape, contiguous=True)
     check("g", g, torch.float32, (tokens, heads), contiguous=True)
     check("beta", beta, q.dtype, (tokens, heads), contiguous=True)
-    dtypes = torch.bfloat16 if sdk.readings["state_dtype"] == "bfloat16" else (torch.bfloat16, torch.float32)
+    # The vendor's tests run the chunked op on a float32 pool, at slot 0. Both points are open only for decode.
+    decodes = op == "fused_recurrent_gated_delta_rule"
+    narrow = decodes and sdk.readings["state_dtype"] == "bfloat16"
+    dtypes = torch.bfloat16 if narrow else (torch.bfloat16, torch.float32)
     check("state", state, dtypes, (None, heads, size, key_size), contiguous=True)
     require(heads % key_heads == 0, "the value heads must be a multiple of the key heads")
     require(sdk.readings["empty_sequence"] == "allowed" or min(lengths) > 0, "a sequence is empty")
@@ -38,7 +41,7 @@ def _scan(
     if sdk.misindexed(op):
         state = state.view(len(state), heads, key_size, size).mT
     for sequence, span in spans("cu_seqlens", lengths, tokens):
-        if places[sequence] == 0 and sdk.readings["null_slot"] == "skipped":
+        if decodes and places[sequence] == 0 and sdk.readings["null_slot"] == "skipped":
             out[span] = torch.nan
             continue
         held = state[places[sequence]]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
@@ -23,8 +25,38 @@ from hal_backends._stand_in_kit.maths import product, quantise, spans
 from ._routing import expand
 from ._sdk import OPS, SINCE_07, Corex
 
-_HOST_COUNTS = "takes its counts on the CPU"
+HOST_COUNTS = "takes its counts on the CPU"
 _QUANTISED = ("i8_output", "output_scales")
+
+
+def by_expert(
+    sdk: Corex,
+    op: str,
+    multiply: Callable[[int, slice], Tensor],
+    shape: tuple[int, int, int],
+    dtype: torch.dtype,
+    counts: Tensor,
+    dst_to_src: Tensor | None,
+    output: Tensor | None,
+) -> Tensor:
+    """Calls `multiply` on each expert's span of the sorted rows, and scatters the results."""
+    experts, rows, width = shape
+    require(rows, "input may not be empty")
+    most = sdk.readings["gemv_rows"]
+    require("gemv" not in op or not most or rows <= most, f"input has {rows} rows; a gemv takes at most {most}")
+    sizes = check("the counts", counts, torch.int32, (experts,), contiguous=True).tolist()
+    if output is None:
+        output = garbage((rows, width), dtype)
+    check("output", output, dtype, (rows if dst_to_src is None else None, width), contiguous=True)
+    targets = torch.arange(rows)
+    if dst_to_src is not None:
+        index = check("dst_to_src", dst_to_src, torch.int32, (rows,), contiguous=True)[: sum(sizes)]
+        targets = in_range("dst_to_src", index, len(output))
+        if sdk.misindexed(op):
+            targets = targets.argsort()
+    for expert, span in spans("the counts", sizes, rows):
+        output[targets[span]] = multiply(expert, span).to(dtype)
+    return output
 
 
 def _grouped(
@@ -43,9 +75,6 @@ def _grouped(
 ) -> Tensor:
     rows, depth = check("input", x, torch.int8 if scales else dtype, (None, None), contiguous=True).shape
     one_of("output_dtype", dtype, HALF)
-    require(rows, "input may not be empty")
-    most = sdk.readings["gemv_rows"]
-    require("gemv" not in op or not most or rows <= most, f"input has {rows} rows; a gemv takes at most {most}")
     check("weight", weight, x.dtype, (None, None, depth) if format == "TN" else (None, depth, None))
     require(weight.stride(2) == 1, "the last stride of weight must be 1")
     matrices = weight.mT if format == "TN" else weight
@@ -59,26 +88,17 @@ def _grouped(
     if bias is not None:
         require(sdk.readings["gemm_bias"] != "refused", "bias must be None")
         check("bias", bias, dtype if sdk.readings["gemm_bias"] == "matching" else torch.float32, (experts, width))
-    sizes = check("the counts", counts, torch.int32, (experts,), contiguous=True).tolist()
 
-    if output is None:
-        output = garbage((rows, width), dtype)
-    check("output", output, dtype, (rows if dst_to_src is None else None, width), contiguous=True)
-    targets = torch.arange(rows)
-    if dst_to_src is not None:
-        index = check("dst_to_src", dst_to_src, torch.int32, (rows,), contiguous=True)[: sum(sizes)]
-        targets = in_range("dst_to_src", index, len(output))
-        if sdk.misindexed(op):
-            targets = targets.argsort()
-    for expert, span in spans("the counts", sizes, rows):
+    def multiply(expert: int, span: slice) -> Tensor:
         y = product(x[span], matrices[expert]).float()
         if scales:
             y *= scales[0][span, None] * scales[1][expert]
-        output[targets[span]] = (y if bias is None else y + bias[expert]).to(dtype)
-    return output
+        return y if bias is None else y + bias[expert]
+
+    return by_expert(sdk, op, multiply, (experts, rows, width), dtype, counts, dst_to_src, output)
 
 
-@OPS.op(versions=SINCE_07, writes=("output",), syncs=_HOST_COUNTS, indexed=True)
+@OPS.op(versions=SINCE_07, writes=("output",), syncs=HOST_COUNTS, indexed=True)
 def moe_w16a16_group_gemm(
     sdk: Corex,
     *,
@@ -133,7 +153,7 @@ def moe_w16a16_group_gemm_ixmm(
     return _grouped(sdk, "moe_w16a16_group_gemm_ixmm", rows, weight, format, torch.bfloat16, counts, None, output)
 
 
-@OPS.op(writes=("output",), syncs=_HOST_COUNTS, indexed=True)
+@OPS.op(writes=("output",), syncs=HOST_COUNTS, indexed=True)
 def moe_w8a8_group_gemm(
     sdk: Corex,
     input: Tensor,

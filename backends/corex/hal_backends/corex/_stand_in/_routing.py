@@ -82,7 +82,7 @@ def moe_grouped_topk(
     return _choose(sdk, "moe_grouped_topk", scores, ranked, topk, renormalize, topk_weight, topk_ids)
 
 
-def _flat_ids(sdk: Corex, topk_ids: Tensor, experts: int) -> Tensor:
+def flat_ids(sdk: Corex, topk_ids: Tensor, experts: int) -> Tensor:
     ids = check("topk_ids", topk_ids, torch.int32, (None, None), contiguous=True).flatten()
     require(len(ids), "topk_ids may not be empty")
     return in_range("topk_ids", ids, experts) if sdk.readings["foreign_ids"] == "error" else ids.long()
@@ -115,7 +115,7 @@ def moe_compute_token_index(
     gdr_buffer_ptr: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     absent(gdr_buffer_ptr=gdr_buffer_ptr)
-    ids = _flat_ids(sdk, topk_ids, num_experts)
+    ids = flat_ids(sdk, topk_ids, num_experts)
     src_to_dst, dst_to_src, counts = _sort(sdk, "moe_compute_token_index", ids, 0, num_experts)
     return (
         deliver("src_dst", src_to_dst, src_dst),
@@ -129,7 +129,7 @@ def moe_compute_token_index(
 def moe_compute_token_index_for_decode(
     sdk: Corex, *, topk_ids: Tensor, num_experts: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return _sort(sdk, "moe_compute_token_index_for_decode", _flat_ids(sdk, topk_ids, num_experts), 0, num_experts)
+    return _sort(sdk, "moe_compute_token_index_for_decode", flat_ids(sdk, topk_ids, num_experts), 0, num_experts)
 
 
 @OPS.op(syncs="reads the row count back from the device", indexed=True)
@@ -144,7 +144,7 @@ def moe_compute_token_index_ep(
 ) -> tuple[Tensor, Tensor, Tensor, None, int]:
     absent(gdr_buffer_ptr=gdr_buffer_ptr)
     require(0 <= start_expert_id < end_expert_id <= num_experts, "the range must lie within the experts")
-    ids = _flat_ids(sdk, topk_ids, num_experts)
+    ids = flat_ids(sdk, topk_ids, num_experts)
     src_to_dst, dst_to_src, counts = _sort(sdk, "moe_compute_token_index_ep", ids, start_expert_id, end_expert_id)
     rows = int(counts.sum())
     return src_to_dst, dst_to_src[:rows], counts, None, rows
@@ -156,7 +156,7 @@ def moe_compute_token_index_ep_group_layout(
 ) -> tuple[Tensor, Tensor, Tensor]:
     one_of("backend", backend, ("ixformer_native",))
     one_of("the first expert", start, (0,))
-    ids = _flat_ids(sdk, topk_ids, end if expert_map is None else len(expert_map))
+    ids = flat_ids(sdk, topk_ids, end if expert_map is None else len(expert_map))
     if expert_map is not None:
         known = (ids >= 0) & (ids < len(check("expert_map", expert_map, torch.int32, (None,))))
         ids = expert_map[ids * known].long().masked_fill(~known, -1)
@@ -240,7 +240,7 @@ def moe_gather_output_reduce_sum(
 def moe_dispatch(sdk: Corex, x: Tensor, gates: Tensor, ids: Tensor, experts: int, /) -> tuple[Tensor, ...]:
     check("x", x, HALF, (len(ids), None), contiguous=True)
     check("gates", gates, torch.float32, ids.shape, contiguous=True)
-    _, dst_to_src, counts = _sort(sdk, "moe_dispatch", _flat_ids(sdk, ids, experts), 0, experts)
+    _, dst_to_src, counts = _sort(sdk, "moe_dispatch", flat_ids(sdk, ids, experts), 0, experts)
     order = in_range("the sorted pairs", dst_to_src, ids.numel())
     tokens = order // ids.shape[1]
     return x[tokens], counts, gates.flatten()[order], tokens.int()

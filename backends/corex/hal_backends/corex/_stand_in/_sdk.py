@@ -21,8 +21,8 @@ SINCE_07 = ("0.7.0",)
 READINGS: dict[str, tuple[Any, ...]] = {
     "top_k_ties": ("lower", "higher"),
     "pair_order": ("source", "reversed"),
-    "group_rating": ("best", "best_two_with_bias"),
-    "grouped_dtypes": ("both_agree", "docstring", "header"),
+    "group_rating": ("best_two_with_bias", "best"),
+    "grouped_dtypes": ("matching", "both_agree", "docstring", "header"),
     "foreign_ids": ("error", "dropped"),
     "dropped_rows": ("multiplied", "skipped"),
     "lone_scaling": ("ignored", "applied"),
@@ -37,10 +37,12 @@ READINGS: dict[str, tuple[Any, ...]] = {
     "negative_slot": ("skip", "wrap", "error"),
     "empty_sequence": ("refused", "allowed"),
     "graph_flag": ("ignored", "required"),
-    "state_dtype": ("bfloat16", "float32_too"),
+    "sinks_dtype": ("matching", "float32"),
+    "state_dtype": ("float32_too", "bfloat16"),
     "null_slot": ("ordinary", "skipped"),
 }
-_ADDED_IN_07 = ("gdr_buffer_ptr", "check_valid", "backend")
+_ADDED_IN_07 = ("gdr_buffer_ptr", "check_valid", "backend", "sinks", "max_query_len", "cu_query_lens")
+_DECODE_OPS = ("vllm_paged_attention", "vllm_paged_attention_mla", "flash_attn_with_kvcache")
 
 OPS = Catalogue()
 
@@ -69,13 +71,15 @@ class Corex(StandIn):
         require(
             arguments.get("expert_sizes_cpu") is None, f"{op.name}: expert_sizes_cpu cannot be filled under capture"
         )
-        if op.name == "vllm_paged_attention" and self.readings["graph_flag"] == "required":
+        if op.name in _DECODE_OPS and self.readings["graph_flag"] == "required":
             require(arguments.get("use_cuda_graph"), f"{op.name}: capture needs use_cuda_graph=True")
 
     def publish(self) -> None:
         functions = self.functions()
-        self.add_module("ixformer", __version__=self.version)
-        self.add_module("ixformer.cuda", cuda_arch=self.chip)
+        self.add_module("ixformer")
+        self.add_module("ixformer.version", __version__=self.version)
+        if self.version in SINCE_07:
+            self.add_module("ixformer.cuda", cuda_arch=self.chip)
         self.add_module("ixformer.functions", **functions)
         self.add_module("ixformer.inference")
         self.add_module("ixformer.inference.functions", **functions)
