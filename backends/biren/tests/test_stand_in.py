@@ -42,7 +42,7 @@ class Layer:
         self.combined = torch.cat([self.angles.cos(), self.angles.sin()], 1)
         self.cache = torch.full((2, 3, 4, 1, SIZE), torch.nan, dtype=BF16)
         self.positions, self.slots = ints([2, 3, 4]), ints([10, 11, 0])
-        self.batch = ints([[2, 0]]), ints([0, 3]), ints([5])
+        self.batch = ints([[2, 0]]), ints([0, 3]), ints([2])
 
     def qkv(self):
         return (self.x.float() @ self.weight.float().T).to(BF16)
@@ -132,11 +132,24 @@ def test_quantised_projection(br):
 
 
 def test_context_lens_must_agree_with_the_slots():
-    br, layer = load(context_lens="without_new"), Layer()
-    with pytest.raises(RuntimeError, match="disagree"):
+    br, layer = load(context_lens="with_new"), Layer()
+    with pytest.raises(RuntimeError, match="a token's place"):
         layer.large(br)
-    layer.batch[2].fill_(2)
+    layer.batch[2].fill_(5)
     assert_close(layer.large(br), layer.expected())
+    with pytest.raises(RuntimeError, match="disagree"):
+        layer.large(load())
+
+
+@pytest.mark.parametrize("path", [Layer.small, Layer.large])
+def test_two_dies_take_the_first_halves_first(path):
+    _stand_in.install("br166m")
+    br, layer = sys.modules["torch_br"], Layer()
+    expected = layer.expected()
+    assert not torch.allclose(path(layer, br)[2], expected[2])
+    q0, q1, k0, k1, v0, v1 = layer.weight.split([12, 12, 6, 6, 6, 6])
+    layer.weight = torch.cat([q0, k0, v0, q1, k1, v1])
+    assert_close(path(layer, br), expected)
 
 
 def test_front_end_limits(br):

@@ -12,8 +12,10 @@ memory holds NaN or a huge integer, and so does a cache slot written twice in on
 Arguments whose real names are unknown are positional-only. **A float16 operand of a BR1xx matmul aborts the process.**
 
 Chips. "br106m" (one die, 16 compute units) and "br166m" (two dies, 32) install `torch_br`, in version "1.11.0" or
-"1.7.0". "br2xx" installs `torch_supa` and `suattention`. Both set `torch.supa`, where `set_device` must come first:
-before it, streams, graphs and `current_device` end in error 101.
+"1.7.0". On two dies the projection's columns are [q0 k0 v0 | q1 k1 v1], each of q, k and v being cut in half.
+"br2xx" installs `torch_supa`, `suattention`, `flash_mla`, and `vllm_supa` with its routers under `torch.ops._moe_C`.
+Both stacks set `torch.supa`, where `set_device` must come first: before it, streams, graphs and `current_device` end
+in error 101.
 
 Readings (`READINGS`; the first value is the default):
 
@@ -28,7 +30,7 @@ Readings (`READINGS`; the first value is the default):
     index_dtype      int32 | int64: positions and slots
     pairing          half | adjacent
     mrope            interleaved | chunked
-    context_lens     with_new | without_new: whether they count the new tokens. They must agree with the slots.
+    context_lens     without_new | with_new: whether they count the new tokens. They must agree with the slots.
     result_shape     batched [1, T, heads * D] | flat [T, heads * D] | heads [T, heads, D]
     head_sizes       any | 128
     token_limit      enforced | none: the two ops that project take at most 512 tokens
@@ -36,14 +38,17 @@ Readings (`READINGS`; the first value is the default):
     dense_causal     top_left | bottom_right: in `sueager_scaled_dot_product_attention_fwd`
     capture_query    absent | present: `torch.supa.is_current_stream_capturing` on BR1xx
     unused_slots     ignored | multiplied: in `suattention`, NaN in the rest of a sequence's last block spreads
+    dense_schedule   object: `flash_mla_with_kvcache` takes a `FlashMLASchedMeta`, as in Biren's sparse call
+                     | tensors: it refuses one. Biren's dense call passes tensors, and does not show what makes them.
 
 Faults, by op name: "signature" (a new required keyword), "missing" (no attribute), "error" (raises when called),
 "abort" (SIGABRT), "zeros" (all that it returns or writes is zero) and "index". The last stores K and V one slot early
-in the four fused ops, and aligns the causal mask top-left in `suattention`.
+in the four fused ops, aligns the causal mask top-left in `suattention`, and is off by one in the routers and in the
+lengths and indices of `flash_mla`.
 
 Graphs. `torch.supa.SUPAGraph` and `torch.supa.graph` record each op as one step, with its Python values frozen.
 
-Left out: the MoE routers and expert repacking, because not even the shapes of their results are known.
+Left out: BR1xx's routers and expert repacking, because not even the shapes of their results are known; fp8 caches.
 """
 
 from __future__ import annotations
@@ -52,7 +57,7 @@ from collections.abc import Mapping
 
 from hal_backends._stand_in_kit.sdk import FAULTS, Slot
 
-from . import _attention, _front_end, _layers  # noqa: F401  (they fill the catalogue)
+from . import _attention, _front_end, _latent, _layers, _routing  # noqa: F401  (they fill the catalogue)
 from ._sdk import CHIPS, READINGS, VERSIONS, Biren
 from ._stock import stock_ops
 

@@ -107,7 +107,9 @@ def _finish(
     check("slots", slots, getattr(torch, sdk.readings["index_dtype"]), (len(cos),), contiguous=True)
     if batch:
         _check_batch(sdk, caches.shape[2], slots, *batch)
-    parts = [part.unflatten(1, (-1, size)).clone() for part in qkv[0].split(split, 1)]
+    # Each die holds its share of q, of k and of v: on two, the columns are [q0 k0 v0 | q1 k1 v1].
+    shares = qkv[0].unflatten(1, (sdk.dies, -1)).split([width // sdk.dies for width in split], 2)
+    parts = [share.flatten(1).unflatten(1, (-1, size)).clone() for share in shares]
     for part, weight in zip(parts, norms, strict=False):
         normed, _ = rms(part, check("a norm weight", weight, torch.float32, (size,)), eps)
         part.copy_(rotate(normed, cos[:, None], sin[:, None], adjacent=sdk.readings["pairing"] == "adjacent"))
