@@ -390,6 +390,7 @@ def test_manual_update(npu):
 @pytest.mark.parametrize(("chip", "shape", "replayed"), [("a2", (1, 64, 1, 32), 1), ("310p", (1, 2, 64, 16), 2)])
 def test_paged_decode_lengths_are_frozen_only_on_the_host(chip, shape, replayed):
     npu = load(chip)
+    torch.npu.set_compile_mode(jit_compile=False)
     rows = torch.arange(5, dtype=F16)[:, None, None].repeat(1, 1, 32)
     keys, values = torch.full((2, *shape), torch.nan, dtype=F16)
     npu._npu_reshape_and_cache(rows, rows, keys, values, ints(range(5)))
@@ -467,7 +468,7 @@ REFUSED = [
         lambda n: permute(n, quant_mode=1, scale=torch.ones(4, 16), active_expert_range=[1, 3]),
     ),
     ("a2", "outside", lambda n: n.npu_moe_finalize_routing(X, None, None, None, None, ints([0, -1]), None)),
-    ("a2", "probs is torch.float32", lambda n: n.npu_moe_token_unpermute(X.half(), ints([0, 1]), torch.ones(1, 2))),
+    ("a2", "probs is torch.int8", lambda n: n.npu_moe_token_unpermute(X.half(), ints([0, 1]), X8[:1, :2])),
     ("a2", "group_type is None", lambda n: matmul(n, X, W, [1, 2], group_type=None)),
     ("a2", "may not have length 1", lambda n: matmul(n, X, W[:1], [2], group_list_type=1)),
     ("a2", "may not be transposed", lambda n: matmul(n, torch.ones(32, 2).T, W, [1, 2])),
@@ -493,7 +494,15 @@ REFUSED = [
     ("310p", "multiple of 16", lambda n: matmul(n, X.half(), W.half(), [1, 2])),
     ("310p", "x is torch.int8", lambda n: matmul(n, X8, W8, [1, 2], output_dtype=torch.int32)),
     ("310p", "quant_mode is 1", lambda n: permute(n, quant_mode=1)),
-    ("950", "nothing is known", lambda n: n.npu_swiglu(X)),
+    ("310p", "gamma is torch.float32", lambda n: n.npu_rms_norm(X.half(), X[0])),
+    ("310p", "32 bytes", lambda n: n.npu_rms_norm(W.half(), W[0, 0].half())),
+    ("310p", "rank of input", lambda n: n.npu_rotary_mul(W, W[:, :1], W[:, :1])),
+    ("310p", "head size of 128", lambda n: n.npu_rotary_mul(W[None], W[None, :, :1], W[None, :, :1])),
+    ("310p", "64 or 128", lambda n: n.npu_apply_rotary_pos_emb(W, W, W[:, :1], W[:, :1], "TND")),
+    ("a2", "12 ranks", lambda n: n.npu_moe_distribute_dispatch_v2(X.half(), IDS[:2], "g", 12, 0, 12)),
+    ("a2", "outside", lambda n: n.npu_scatter_nd_update_(X.clone(), ints([[0], [-1]]), X)),
+    ("950", "not available", lambda n: n._npu_reshape_and_cache(W, W, W[None], W[None], ints([0, 1]))),
+    ("910", "nothing is known", lambda n: n.npu_swiglu(X)),
 ]
 
 
@@ -503,6 +512,95 @@ REFUSED = [
 def test_limits(chip, message, call):
     with pytest.raises(RuntimeError, match=message):
         call(load(chip))
+
+
+def test_310p_captures_only_with_the_jit_off():
+    npu, x = load("310p"), torch.ones(1, 1, 1, 128)
+    with pytest.raises(RuntimeError, match="just in time"), torch.npu.graph(torch.npu.NPUGraph()):
+        npu.npu_swiglu(X)
+    torch.npu.set_compile_mode(jit_compile=False)
+    with torch.npu.graph(torch.npu.NPUGraph()):
+        npu.npu_swiglu(X)
+    with pytest.raises(RuntimeError, match="not captured"), torch.npu.graph(torch.npu.NPUGraph()):
+        npu.npu_rotary_mul(x, x, x)
+
+
+def test_rotating_query_and_key_in_place():
+    q, k, zero = torch.randn(1, 2, 3, 64), torch.randn(1, 2, 1, 64), torch.zeros(1, 2, 1, 64)
+    expected = [torch.cat([-x[..., 32:], x[..., :32]], -1) for x in (q, k)]
+    load("310p").npu_apply_rotary_pos_emb(q, k, zero, zero + 1)
+    assert_close([q, k], expected)
+
+
+@pytest.mark.parametrize("options", [{"version": "2.8.0"}, {"routing_totals": "refused"}])
+def test_older_routing_gives_counts_only(options):
+    npu = load(**options)
+    assert permute(npu, expert_tokens_num_type=1, quant_mode=-1)[2].tolist() == [2, 1, 3, 0]
+    with pytest.raises(RuntimeError, match="expert_tokens_num_type is 0"):
+        permute(npu, quant_mode=-1)
+
+
+def test_older_wheels_lack_keywords_and_differ_in_a_default():
+    npu, arguments = load(version="2.9.0"), (W, W, W[None], W[None], ints([0, 1]))
+    assert "cache_mode" not in [each.name for each in npu.npu_scatter_pa_kv_cache.default._schema.arguments]
+    with pytest.raises(TypeError, match="cache_mode"):
+        npu.npu_scatter_pa_kv_cache(*arguments, cache_mode="Norm")
+    with pytest.raises(RuntimeError, match="PA_NZ"):
+        npu.npu_scatter_pa_kv_cache(*arguments)
+    with pytest.raises(RuntimeError, match="quant_mode is 0"):
+        permute(npu)
+    assert "cache_mode" in [each.name for each in load().npu_scatter_pa_kv_cache.default._schema.arguments]
+
+
+def test_the_oldest_wheel_updates_only_the_first_attention_op():
+    npu, x, graph = load(version="2.8.0"), torch.ones(1, 1, 128, dtype=F16), torch.npu.NPUGraph()
+    with torch.npu.graph(graph, auto_dispatch_capture=True):
+        npu.npu_fused_infer_attention_score_v2(x, x, x, input_layout="TND", actual_seq_qlen=[1], actual_seq_kvlen=[1])
+    with pytest.raises(RuntimeError, match="2 updates for 0"):
+        graph.update(cpu_update_input=[{}, {}])
+
+
+def lone_rank():
+    options = dist.ProcessGroupGloo._Options()
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    return dist.ProcessGroupGloo(dist.HashStore(), 0, 1, options)
+
+
+def dispatch(npu, backend, tokens, **options):
+    x, ids = torch.ones(tokens, 4096, dtype=F16), ints([[0, 1]]).repeat(tokens, 1)
+    group = (backend.get_hccl_comm_name(0), 1, 0, 2)
+    return npu.npu_moe_distribute_dispatch_v2(x, ids, *group, **{"global_bs": 128} | options)[0][: 2 * tokens]
+
+
+def test_dispatch_needs_a_communicator_of_its_own(npu):
+    backend = lone_rank()
+    assert dispatch(npu, backend, 2).eq(1).all()
+    with pytest.raises(RuntimeError, match="other layers gave 128"):
+        dispatch(npu, backend, 2, global_bs=64)
+    backend.allreduce([torch.ones(1)]).wait()
+    with pytest.raises(RuntimeError, match="another collective"):
+        dispatch(npu, backend, 2)
+
+
+def test_a2_overruns_a_small_buffer_only_when_it_is_full(npu, monkeypatch):
+    # 2 * (128 tokens * 2 experts * 8 KB + 2 MB)
+    monkeypatch.setenv("HCCL_BUFFSIZE", "8")
+    assert dispatch(npu, lone_rank(), 128).eq(1).all()
+    monkeypatch.setenv("HCCL_BUFFSIZE", "7")
+    assert dispatch(npu, lone_rank(), 3).eq(1).all()
+    assert dispatch(npu, lone_rank(), 128).isnan().any()
+
+
+def test_a3_refuses_a_small_buffer_and_routing_weights(monkeypatch):
+    npu = load("a3")
+    # 2 * 128 tokens * (2 experts * 8.5 KB + 3 * 8 KB) is 10.25 MB.
+    monkeypatch.setenv("HCCL_BUFFSIZE", "11")
+    assert dispatch(npu, lone_rank(), 3).eq(1).all()
+    with pytest.raises(RuntimeError, match="expert_scales must be None"):
+        dispatch(npu, lone_rank(), 3, expert_scales=torch.ones(3, 2))
+    monkeypatch.setenv("HCCL_BUFFSIZE", "10")
+    with pytest.raises(RuntimeError, match="11 MB are needed"):
+        dispatch(npu, lone_rank(), 3)
 
 
 def test_atb_ops_need_nnal():

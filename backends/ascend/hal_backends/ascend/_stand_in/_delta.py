@@ -8,7 +8,8 @@ from torch import Tensor
 from hal_backends._stand_in_kit.checks import absent, check, garbage, in_range, require
 from hal_backends._stand_in_kit.maths import delta_steps, spans
 
-from ._sdk import A2_A3, OPS, Ascend
+from ._sdk import A2_A3, EXCEPT_310P, OPS, Ascend
+from ._wheels import since
 
 
 def _operands(
@@ -24,7 +25,7 @@ def _operands(
     return query, key, value, g, check("beta", beta, torch.bfloat16, (tokens, heads))
 
 
-@OPS.op(chips=A2_A3, writes=("state",), indexed=True)
+@OPS.op(chips=EXCEPT_310P, versions=since("2.9.0"), writes=("state",), indexed=True)
 def npu_recurrent_gated_delta_rule(
     sdk: Ascend,
     query: Tensor,
@@ -60,7 +61,7 @@ def npu_recurrent_gated_delta_rule(
     return out
 
 
-@OPS.op(chips=A2_A3, indexed=True)
+@OPS.op(chips=A2_A3, versions=since("2.10.0.post4"), indexed=True)
 def npu_chunk_gated_delta_rule(
     sdk: Ascend,
     query: Tensor,

@@ -1,119 +1,44 @@
-"""The grouped matmul, SwiGLU, int8 quantisation and the NZ weight format."""
+"""SwiGLU, and the quantisation of rows."""
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
 
-from hal_backends._stand_in_kit.checks import FLOAT, HALF, absent, check, garbage, mark, marked, one_of, require
-from hal_backends._stand_in_kit.maths import differences, product, spans
+from hal_backends._stand_in_kit.checks import FLOAT, HALF, absent, check, garbage, one_of, require
+from hal_backends._stand_in_kit.maths import differences, spans
 
-from ._sdk import A2_A3, OPS, Ascend
+from ._formats import read_e8m0, type_name
+from ._sdk import EXCEPT_310P, OPS, Ascend
+from ._wheels import DTYPE_CODES, since
 
-_ND, _NZ = 2, 29
-_SCALE_DTYPES = {torch.bfloat16: torch.bfloat16, torch.float16: torch.float32}
-
-
-def _is_nz(tensor: Tensor) -> bool:
-    shape = marked(tensor, "nz")
-    require(not shape or (shape == tensor.shape and tensor.is_contiguous()), "an NZ tensor cannot be viewed or sliced")
-    return bool(shape)
+_E4M3 = torch.float8_e4m3fn
+_E4M3_MAX, _E4M3_MAX_EXPONENT = 448, 8
 
 
-def _retile(matrices: Tensor) -> Tensor:
-    # Not the device's tiling, which is opaque, but as useless to any other reader. It is its own inverse.
-    return matrices.flip(-2, -1)
+def _to_e4m3(x: Tensor) -> Tensor:
+    return x.clamp(-_E4M3_MAX, _E4M3_MAX).to(_E4M3)
 
 
-@OPS.op()
-def npu_format_cast(sdk: Ascend, input: Tensor, acl_format: int, *, customize_dtype: Any = None) -> Tensor:
-    one_of("acl_format", acl_format, (_ND, _NZ))
-    absent(customize_dtype=customize_dtype)
-    plain = _retile(input) if _is_nz(input) else input.clone(memory_format=torch.contiguous_format)
-    if acl_format == _ND:
-        return plain
-    require(sdk.config.allow_internal_format, "NZ needs torch.npu.config.allow_internal_format = True")
-    check("input", input, (*HALF, torch.int8), contiguous=True)
-    one_of("the rank of input", input.dim(), (2, 3, 4))
-    if input.dim() == 4:
-        # A 310P cache, whose shape already spells out the tiles.
-        return plain
-    tiled = _retile(plain)
-    mark(tiled, "nz", tiled.shape)
-    return tiled
+def _quantise_fp8(sdk: Ascend, rows: Tensor) -> tuple[Tensor, Tensor]:
+    scales = rows.abs().amax(-1) / _E4M3_MAX
+    values = _to_e4m3((rows / scales[..., None]).nan_to_num(0, 0, 0))
+    return values, scales.masked_fill(scales == 0, torch.nan) if sdk.readings["zero_row"] == "nan" else scales
 
 
-def _single(name: str, tensors: list[Tensor] | None) -> Tensor | None:
-    require(tensors is None or len(tensors) == 1, f"{name} must be a list of one tensor")
-    return tensors[0] if tensors else None
+def quantise_mxfp8(x: Tensor, *, round_up: bool = False) -> tuple[Tensor, Tensor]:
+    """The values, and a biased exponent for each 32 of them, padded to pairs.
 
-
-@OPS.op(indexed=True)
-def npu_grouped_matmul(
-    sdk: Ascend,
-    x: list[Tensor],
-    weight: list[Tensor],
-    *,
-    bias: list[Tensor] | None = None,
-    scale: list[Tensor] | None = None,
-    offset: list[Tensor] | None = None,
-    antiquant_scale: list[Tensor] | None = None,
-    antiquant_offset: list[Tensor] | None = None,
-    per_token_scale: list[Tensor] | None = None,
-    group_list: Tensor | None = None,
-    split_item: int = 0,
-    group_type: int | None = None,
-    group_list_type: int = 0,
-    act_type: int = 0,
-    output_dtype: torch.dtype | None = None,
-) -> list[Tensor]:
-    absent(offset=offset, antiquant_scale=antiquant_scale, antiquant_offset=antiquant_offset)
-    one_of("split_item", split_item, (2, 3))
-    one_of("group_type", group_type, (0,))
-    one_of("group_list_type", group_list_type, (0, 1))
-    one_of("act_type", act_type, (0,))
-    dtypes = torch.float16 if sdk.chip == "310p" else (*FLOAT, torch.int8)
-    rows = check("x", _single("x", x), dtypes, (None, None))
-    require(rows.shape[1] == 1 or rows.stride(1) == 1, "x may not be transposed")
-    require(not _is_nz(rows), "x may not be NZ")
-    matrices = check("weight", _single("weight", weight), rows.dtype, (None, rows.shape[1], None))
-    require(matrices.is_contiguous() or matrices.mT.is_contiguous(), "weight must be contiguous, or such a transpose")
-    experts, depth, width = matrices.shape
-    require(experts <= 1024 and max(depth, width) < 65536, "at most 1024 experts, and last dims below 65536")
-    require(sdk.chip != "310p" or width % 16 == 0, "310P needs an output width that is a multiple of 16")
-    require(group_list_type == 0 or experts > 1, "a group_list of counts may not have length 1")
-    groups = check("group_list", group_list, torch.int64, (experts,)).tolist()
-    sizes = groups if bool(group_list_type) != sdk.misindexed("npu_grouped_matmul") else differences(groups)
-
-    biases, columns = _single("bias", bias), _single("scale", scale)
-    row_scales = _single("per_token_scale", per_token_scale)
-    if rows.dtype == torch.int8:
-        one_of("output_dtype", output_dtype, (*HALF, torch.int32))
-    else:
-        one_of("output_dtype", output_dtype, (None, rows.dtype))
-    result = garbage((len(rows), width), output_dtype or rows.dtype)
-    if rows.dtype == torch.int8 and result.dtype != torch.int32:
-        check("scale", columns, _SCALE_DTYPES[result.dtype], (experts, width))
-        if row_scales is not None:
-            check("per_token_scale", row_scales, torch.float32, (len(rows),))
-    else:
-        absent(scale=columns, per_token_scale=row_scales)
-    if biases is not None:
-        bias_dtype = {torch.int8: torch.int32, torch.float16: torch.float16}.get(rows.dtype, torch.float32)
-        check("bias", biases, bias_dtype, (experts, width))
-
-    tiled = _is_nz(matrices)
-    for expert, span in spans("group_list", sizes, len(rows)):
-        y = product(rows[span], _retile(matrices[expert]) if tiled else matrices[expert])
-        if biases is not None:
-            y = y + biases[expert]
-        if columns is not None:
-            y = y.float() * columns[expert] * (1 if row_scales is None else row_scales[span, None])
-        result[span] = y
-    return [result]
+    Unless the scale is rounded up, a block's largest values can saturate.
+    """
+    blocks = pad(x.float(), (0, -x.shape[-1] % 64)).unflatten(-1, (-1, 32))
+    largest = blocks.abs().amax(-1)
+    fraction, exponent = torch.frexp(largest / _E4M3_MAX if round_up else largest)
+    exponent = exponent - (fraction == 0.5).int() if round_up else exponent - 1 - _E4M3_MAX_EXPONENT
+    scales = (exponent + 127).clamp(0, 254).masked_fill(largest == 0, 0).masked_fill(~largest.isfinite(), 255).byte()
+    values = (blocks / read_e8m0(scales)[..., None]).flatten(-2)[..., : x.shape[-1]]
+    return _to_e4m3(values).contiguous(), scales
 
 
 @OPS.op()
@@ -132,11 +57,11 @@ def npu_dynamic_quant(
     *,
     smooth_scales: Tensor | None = None,
     group_index: Tensor | None = None,
-    dst_type: torch.dtype | None = None,
+    dst_type: torch.dtype | int | None = None,
     quant_mode: str = "pertoken",
 ) -> tuple[Tensor, Tensor]:
     require(check("input", input, HALF).dim() >= 2, "input must have at least 2 dims")
-    one_of("dst_type", dst_type, (None, torch.int8))
+    one_of("dst_type", type_name(dst_type), (None, "int8", *(["float8_e4m3fn"] if sdk.chip == "950" else [])))
     one_of("quant_mode", quant_mode, ("pertoken",))
     rows = input.float().flatten(0, -2)
     if group_index is not None:
@@ -146,10 +71,53 @@ def npu_dynamic_quant(
             rows[span] *= table[expert]
     elif smooth_scales is not None:
         rows *= check("smooth_scales", smooth_scales, input.dtype, rows.shape[1:])
-    return sdk.quantise(rows.reshape(input.shape))
+    rows = rows.reshape(input.shape)
+    return _quantise_fp8(sdk, rows) if type_name(dst_type) == "float8_e4m3fn" else sdk.quantise(rows)
 
 
-@OPS.op(chips=A2_A3)
+@OPS.op(chips=("950",))
+def npu_dynamic_block_quant(
+    sdk: Ascend,
+    x: Tensor,
+    *,
+    round_mode: str = "rint",
+    dst_type: torch.dtype | int = 1,
+    row_block_size: int = 1,
+    col_block_size: int = 128,
+) -> tuple[Tensor, Tensor]:
+    one_of("the rank of x", check("x", x, HALF).dim(), (2, 3))
+    one_of("round_mode", round_mode, ("rint",))
+    one_of("dst_type", dst_type, (_E4M3, DTYPE_CODES["float8_e4m3fn"]))
+    one_of("row_block_size", row_block_size, (1,))
+    one_of("col_block_size", col_block_size, (64, 128, 192, 256))
+    blocks = pad(x.float(), (0, -x.shape[-1] % col_block_size)).unflatten(-1, (-1, col_block_size))
+    # The manual divides x by the scale, but prints the scale's own formula upside down.
+    values, scales = _quantise_fp8(sdk, blocks)
+    return values.flatten(-2)[..., : x.shape[-1]].contiguous(), scales
+
+
+@OPS.op(chips=("950",), versions=since("2.9.0.post2"))
+def npu_dynamic_mx_quant(
+    sdk: Ascend,
+    input: Tensor,
+    *,
+    axis: int = -1,
+    round_mode: str = "rint",
+    dst_type: torch.dtype | int = DTYPE_CODES["float4_e2m1fn_x2"],
+    block_size: int = 32,
+    scale_alg: int | None = 0,
+) -> tuple[Tensor, Tensor]:
+    check("input", input, HALF)
+    one_of("axis", axis, (-1, input.dim() - 1))
+    one_of("round_mode", round_mode, ("rint",))
+    one_of("dst_type", type_name(dst_type), ("float8_e4m3fn",))
+    one_of("block_size", block_size, (32,))
+    one_of("scale_alg", scale_alg, (None, 0, 1))
+    values, scales = quantise_mxfp8(input, round_up=scale_alg == 1)
+    return values, scales.unflatten(-1, (-1, 2))
+
+
+@OPS.op(chips=EXCEPT_310P)
 def npu_dequant_swiglu_quant(
     sdk: Ascend,
     x: Tensor,

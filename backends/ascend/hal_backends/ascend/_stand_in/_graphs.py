@@ -13,6 +13,7 @@ from hal_backends._stand_in_kit.checks import SdkError, require
 from hal_backends._stand_in_kit.runtime import Graph, Stream
 
 from ._sdk import SOC_VERSIONS, Ascend
+from ._wheels import CANN, DTYPE_CODES
 
 _UPDATABLE = ("npu_fused_infer_attention_score", "npu_fused_infer_attention_score_v2", "_npu_paged_attention")
 _DEVICE_NAMES = {
@@ -27,11 +28,12 @@ _DEVICE_NAMES = {
 
 class NPUGraph(Graph):
     auto_dispatch_capture = False
+    updatable: tuple[str, ...] = ()
 
     def update(self, cpu_update_input: list[dict[str, Any]]) -> None:
         if self.tape is None or not self.auto_dispatch_capture:
             raise SdkError("update needs a graph captured with auto_dispatch_capture=True")
-        steps = [step for step in self.tape.steps if step.name.partition(".")[0] in _UPDATABLE]
+        steps = [step for step in self.tape.steps if step.name.partition(".")[0] in self.updatable]
         updates = cpu_update_input * len(steps) if len(cpu_update_input) == 1 else cpu_update_input
         require(len(updates) == len(steps), f"{len(updates)} updates for {len(steps)} captured attention calls")
         for step, update in zip(steps, updates, strict=True):
@@ -88,7 +90,9 @@ class _Capture:
         stream: Stream | None = None,
         auto_dispatch_capture: bool = False,
     ) -> Iterator[None]:
+        require(not self._sdk.jit_compile, "torch's ops are compiled just in time, and cannot be captured")
         npu_graph.auto_dispatch_capture = auto_dispatch_capture
+        npu_graph.updatable = _UPDATABLE if self._sdk.at_least("2.9.0") else _UPDATABLE[:1]
         with self._sdk.runtime.graph(npu_graph, pool, stream):
             yield
 
@@ -119,18 +123,25 @@ def _training_attention(*args: object, **kwargs: object) -> None:
 def publish(sdk: Ascend) -> None:
     capture = _Capture(sdk)
     members = sdk.runtime.members() | {name: getattr(capture, name) for name in vars(_Capture) if name[0] != "_"}
-    sdk.add_module("torch_npu", __version__=sdk.version, npu_fusion_attention=_training_attention, **sdk.functions())
+    names = sdk.functions() | (DTYPE_CODES if sdk.at_least("2.9.0.post2") else {})
+    sdk.add_module("torch_npu", __version__=sdk.version, npu_fusion_attention=_training_attention, **names)
+
+    def set_compile_mode(jit_compile: bool = False) -> None:
+        sdk.jit_compile = jit_compile
+
     npu = sdk.add_module(
         "torch_npu.npu",
         **members,
         NPUGraph=NPUGraph,
         ExternalEvent=ExternalEvent,
         config=sdk.config,
+        set_compile_mode=set_compile_mode,
+        is_jit_compile_false=lambda: not sdk.jit_compile,
         manual_seed_all=lambda seed: None,
         get_device_name=lambda device=None: _DEVICE_NAMES[sdk.chip],
         get_soc_version=lambda: SOC_VERSIONS[sdk.chip],
         is_bf16_supported=lambda: sdk.chip in ("a2", "a3", "950"),
     )
-    sdk.add_module("torch_npu.npu.utils", get_cann_version=lambda module="CANN": "9.1.0")
+    sdk.add_module("torch_npu.npu.utils", get_cann_version=lambda module="CANN": CANN[sdk.version])
     sdk.alias_module("torch.npu", npu)
     sdk.add_attribute(torch, "npu", npu)

@@ -9,26 +9,29 @@ from hal_backends._stand_in_kit.checks import FLOAT, HALF, INDEX, absent, check,
 from hal_backends._stand_in_kit.maths import rms, rotate_widened, write_slots
 from hal_backends._stand_in_kit.maths import rotate as rotate_pairs
 
-from ._sdk import A2_A3, OPS, Ascend
+from ._sdk import A2_A3, EXCEPT_310P, OPS, Ascend
 
 _SECTIONS = ([16, 24, 24], [24, 20, 20], [8, 12, 12], [16, 16, 16, 16])
 
 
-def _norm(x: Tensor, gamma: Tensor, epsilon: float, offset: int = 0) -> tuple[Tensor, Tensor]:
+def _norm(sdk: Ascend, x: Tensor, gamma: Tensor, epsilon: float, offset: int = 0) -> tuple[Tensor, Tensor]:
     check("input", x, FLOAT)
     check("gamma", gamma, (x.dtype, torch.float32), x.shape[-max(gamma.dim(), 1) :])
+    if sdk.chip == "310p":
+        check("gamma", gamma, x.dtype)
+        require(x.shape[-1] * x.itemsize >= 32, "310P needs a last axis of 32 bytes or more")
     y, inverse = rms(x, gamma.float() + offset, epsilon)
     return y.to(x.dtype), inverse
 
 
 @OPS.op()
 def npu_rms_norm(sdk: Ascend, input: Tensor, gamma: Tensor, epsilon: float = 1e-06) -> tuple[Tensor, Tensor]:
-    return _norm(input, gamma, epsilon)
+    return _norm(sdk, input, gamma, epsilon)
 
 
-@OPS.op()
+@OPS.op(chips=A2_A3)
 def npu_gemma_rms_norm(sdk: Ascend, input: Tensor, gamma: Tensor, epsilon: float = 1e-06) -> tuple[Tensor, Tensor]:
-    return _norm(input, gamma, epsilon, 1)
+    return _norm(sdk, input, gamma, epsilon, 1)
 
 
 @OPS.op()
@@ -37,7 +40,7 @@ def npu_add_rms_norm(
 ) -> tuple[Tensor, Tensor, Tensor]:
     require(x1.numel(), "the inputs may not be empty")
     total = x1 + check("x2", x2, x1.dtype, x1.shape)
-    return *_norm(total, check("gamma", gamma, x1.dtype), epsilon), total
+    return *_norm(sdk, total, check("gamma", gamma, x1.dtype), epsilon), total
 
 
 def _rope(name: str, x: Tensor, rows: Tensor, head_size: int, adjacent: bool) -> Tensor:
@@ -48,7 +51,7 @@ def _rope(name: str, x: Tensor, rows: Tensor, head_size: int, adjacent: bool) ->
     return rotate_pairs(x.unflatten(1, (-1, head_size)), cos, sin, adjacent=adjacent).flatten(1).to(x.dtype)
 
 
-@OPS.op(chips=A2_A3)
+@OPS.op(chips=EXCEPT_310P)
 def npu_mrope(
     sdk: Ascend,
     positions: Tensor,
@@ -88,13 +91,39 @@ def npu_mrope(
 def npu_rotary_mul(
     sdk: Ascend, input: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half", rotate: Tensor | None = None
 ) -> Tensor:
-    tokens, _, size = check("input", input, FLOAT, (None, None, None)).shape
-    check("r1", r1, input.dtype, (tokens, 1, size))
-    check("r2", r2, input.dtype, (tokens, 1, size))
+    compiled = sdk.chip == "310p"
+    one_of("the rank of input", check("input", input, FLOAT).dim(), (4,) if compiled else (3, 4))
+    size = input.shape[-1]
+    if input.dim() == 3:
+        check("r1", r1, input.dtype, (len(input), 1, size))
+    else:
+        # A table that varies along one axis only suits every layout and mode.
+        shapes = [(*(n if axis == kept else 1 for axis, n in enumerate(input.shape[:3])), size) for kept in range(3)]
+        one_of("the shape of r1", tuple(check("r1", r1, input.dtype).shape), shapes)
+    check("r2", r2, input.dtype, r1.shape)
     absent(rotate=rotate)
-    one_of("rotary_mode", rotary_mode, ("half", "interleave"))
+    one_of("rotary_mode", rotary_mode, ("half",) if compiled else ("half", "interleave"))
     require(size % 2 == 0 and size < 896, "the head size must be even and below 896")
+    require(not compiled or size == 128, "310P needs a head size of 128")
     return rotate_widened(input, r1, r2, adjacent=rotary_mode == "interleave").to(input.dtype)
+
+
+@OPS.op(writes=("query", "key"))
+def npu_apply_rotary_pos_emb(
+    sdk: Ascend, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, layout: str = "BSND", rotary_mode: str = "half"
+) -> tuple[Tensor, Tensor]:
+    newer = sdk.chip == "950"
+    one_of("layout", layout, ("BSND", "TND"))
+    one_of("rotary_mode", rotary_mode, ("half", "interleave") if newer else ("half",))
+    *tokens, _, size = check("query", query, FLOAT, (None,) * len(layout)).shape
+    check("key", key, query.dtype, (*tokens, None, size))
+    check("cos", cos, query.dtype, (*tokens, 1, size))
+    check("sin", sin, query.dtype, cos.shape)
+    fits = size % 2 == 0 and size <= 1024 if newer else size in (64, 128) and query.numel()
+    require(fits, "the head size must be 64 or 128, and query not empty; on 950, any even size up to 1024")
+    for x in (query, key):
+        x.copy_(rotate_widened(x, cos, sin, adjacent=rotary_mode == "interleave"))
+    return query, key
 
 
 @OPS.op(writes=("query", "key"), syncs="copies from the host whenever the token count changes (107030)")
@@ -125,6 +154,11 @@ def by_token(sdk: Ascend, name: str, cache: Tensor, dtype: torch.dtype, heads: i
     return cache.transpose(1, 2)
 
 
+def store_rows(sdk: Ascend, op: str, cache: Tensor, rows: Tensor, slots: Tensor) -> None:
+    where = torch.where(slots > 0, slots - 1, slots) if sdk.misindexed(op) else slots
+    write_slots(cache, rows, where, negative=sdk.readings["negative_slot"])
+
+
 def _store(sdk: Ascend, op: str, slots: Tensor, **stores: tuple[Tensor, Tensor]) -> None:
     dtype = stores["key"][0].dtype
     writes = []
@@ -133,11 +167,10 @@ def _store(sdk: Ascend, op: str, slots: Tensor, **stores: tuple[Tensor, Tensor])
         view = by_token(sdk, f"{name}_cache", cache, dtype, *rows.shape[1:])
         writes.append((view, check(name, rows, dtype).view(len(rows), *view.shape[2:])))
     for view, rows in writes:
-        where = torch.where(slots > 0, slots - 1, slots) if sdk.misindexed(op) else slots
-        write_slots(view, rows, where, negative=sdk.readings["negative_slot"])
+        store_rows(sdk, op, view, rows, slots)
 
 
-@OPS.op(chips=A2_A3, writes=("key_cache", "value_cache"), indexed=True)
+@OPS.op(chips=EXCEPT_310P, writes=("key_cache", "value_cache"), indexed=True)
 def npu_scatter_pa_kv_cache(
     sdk: Ascend,
     key: Tensor,
@@ -159,3 +192,14 @@ def _npu_reshape_and_cache(
 ) -> None:
     check("slot_indices", slot_indices, INDEX, (None,), contiguous=True)
     _store(sdk, "_npu_reshape_and_cache", slot_indices, key=(key, key_cache), value=(value, value_cache))
+
+
+@OPS.op(writes=("input",))
+def npu_scatter_nd_update_(sdk: Ascend, input: Tensor, indices: Tensor, updates: Tensor, /) -> Tensor:
+    dtypes = (*FLOAT, torch.bool, *(() if sdk.chip == "310p" else (torch.int64, torch.int8)))
+    check("input", input, dtypes)
+    require(check("indices", indices, INDEX).dim() >= 2, "indices must have at least 2 dims")
+    one_of("the last axis of indices", indices.shape[-1], (1,))
+    check("updates", updates, input.dtype, (*indices.shape[:-1], *input.shape[1:]))
+    write_slots(input[None], updates.flatten(0, indices.dim() - 2), indices.flatten(), negative="error")
+    return input

@@ -5,10 +5,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from hal_backends._stand_in_kit.checks import FLOAT, INDEX, absent, check, garbage, in_range, one_of, require
+from hal_backends._stand_in_kit.checks import FLOAT, HALF, INDEX, absent, check, garbage, in_range, one_of, require
 from hal_backends._stand_in_kit.maths import keep_groups, top_k
 
-from ._sdk import A2_A3, OPS, Ascend
+from ._experts import quantise_mxfp8
+from ._sdk import EXCEPT_310P, OPS, Ascend
+from ._wheels import since
+
+_MXFP8 = 3
 
 
 def _ids(sdk: Ascend, name: str, ids: Tensor, experts: int) -> Tensor:
@@ -23,7 +27,7 @@ def _softmax_choice(x: Tensor, k: int, finished: Tensor | None) -> tuple[Tensor,
     return scores, top_k(scores, k)
 
 
-@OPS.op(chips=A2_A3, indexed=True)
+@OPS.op(chips=EXCEPT_310P, indexed=True)
 def npu_moe_gating_top_k_softmax(
     sdk: Ascend, x: Tensor, finished: Tensor | None = None, k: int = 1
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -32,7 +36,7 @@ def npu_moe_gating_top_k_softmax(
     return scores.gather(1, ids).to(x.dtype), _ids(sdk, "npu_moe_gating_top_k_softmax", ids, x.shape[1]), row_idx
 
 
-@OPS.op(chips=A2_A3, indexed=True)
+@OPS.op(chips=EXCEPT_310P, versions=since("2.9.0.post2"), indexed=True)
 def npu_moe_gating_top_k_softmax_v2(
     sdk: Ascend, x: Tensor, *, k: int = 1, finished: Tensor | None = None, renorm: int = 0, output_softmax: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -45,7 +49,7 @@ def npu_moe_gating_top_k_softmax_v2(
     return weights.to(x.dtype), ids, scores if output_softmax and not renorm else torch.empty(0)
 
 
-@OPS.op(chips=A2_A3, indexed=True)
+@OPS.op(chips=EXCEPT_310P, indexed=True)
 def npu_moe_gating_top_k(
     sdk: Ascend,
     x: Tensor,
@@ -87,7 +91,7 @@ def npu_moe_gating_top_k(
     return (weights * routed_scaling_factor).to(x.dtype), _ids(sdk, "npu_moe_gating_top_k", ids, experts), scores
 
 
-@OPS.op(chips=A2_A3, indexed=True)
+@OPS.op(chips=EXCEPT_310P, indexed=True)
 def npu_moe_init_routing(
     sdk: Ascend, x: Tensor, row_idx: Tensor, expert_idx: Tensor, active_num: int
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -103,7 +107,7 @@ def npu_moe_init_routing(
     return x[sources[: min(tokens, active_num) * k] % max(tokens, 1)], rows, experts.int()
 
 
-@OPS.op(chips=A2_A3)
+@OPS.op(chips=EXCEPT_310P)
 def npu_moe_compute_expert_tokens(sdk: Ascend, sorted_expert_for_source_row: Tensor, num_expert: int) -> Tensor:
     ids = check("sorted_expert_for_source_row", sorted_expert_for_source_row, torch.int32, (None,))
     require(1 <= num_expert <= 2048 and len(ids) < 2**24, "at most 2048 experts, and fewer than 2**24 rows")
@@ -129,13 +133,15 @@ def npu_moe_init_routing_v2(
     active_expert_range: list[int] = [],  # noqa: B006  (the SDK's own default)
     row_idx_type: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    tokens, hidden = check("x", x, FLOAT if quant_mode == 1 else (*FLOAT, torch.int8), (None, None)).shape
+    tokens, hidden = check("x", x, (*FLOAT, torch.int8) if quant_mode == -1 else FLOAT, (None, None)).shape
     k = check("expert_idx", expert_idx, torch.int32, (tokens, None)).shape[1]
     absent(offset=offset)
     one_of("drop_pad_mode", drop_pad_mode, (0,))
-    one_of("expert_tokens_num_type", expert_tokens_num_type, (0, 1, 2))
+    totals = sdk.chip == "310p" or (sdk.at_least("2.9.0") and sdk.readings["routing_totals"] == "supported")
+    one_of("expert_tokens_num_type", expert_tokens_num_type, (0, 1, 2) if totals else (1, 2))
+    require(totals or expert_tokens_num_flag, "expert_tokens_num_flag must be True")
     one_of("row_idx_type", row_idx_type, (0, 1))
-    one_of("quant_mode", quant_mode, (-1,) if sdk.chip == "310p" else (-1, 1))
+    one_of("quant_mode", quant_mode, {"310p": (-1,), "950": (-1, 1, _MXFP8)}.get(sdk.chip, (-1, 1)))
     require(sdk.chip != "310p" or hidden % 16 == 0, "310P needs a hidden size that is a multiple of 16")
     require(1 <= expert_num <= 10240, f"expert_num is {expert_num}; it must lie in [1, 10240]")
     require(len(active_expert_range) == 2, "active_expert_range must be [start, end]")
@@ -167,6 +173,11 @@ def npu_moe_init_routing_v2(
             )
             rows = rows * scale.expand(end - start, hidden)[ids[order] - start]
         rows, scales[: len(order)] = sdk.quantise(rows)
+    elif quant_mode == _MXFP8:
+        absent(scale=scale)
+        rows, exponents = quantise_mxfp8(check("x", rows, HALF))
+        unused = garbage((capacity - len(rows), exponents.shape[1]), torch.uint8)
+        scales = torch.cat([exponents, unused]).view(torch.float8_e8m0fnu)
     elif scale is not None and sdk.chip != "310p":
         scales[: len(order)] = check("scale", scale, torch.float32, (tokens,))[order // k]
     expanded = torch.cat([rows, garbage((capacity - len(rows), hidden), rows.dtype)])
@@ -185,7 +196,7 @@ def _by_token(index: Tensor, k: int, *, k_major: bool) -> Tensor:
     return index.reshape(k, -1).T if k_major else index.reshape(-1, k)
 
 
-@OPS.op(chips=A2_A3, indexed=True)
+@OPS.op(chips=EXCEPT_310P, indexed=True)
 def npu_moe_finalize_routing(
     sdk: Ascend,
     expanded_permuted_rows: Tensor,

@@ -17,10 +17,12 @@ from hal_backends._stand_in_kit.checks import marked, require
 from hal_backends._stand_in_kit.maths import quantise
 from hal_backends._stand_in_kit.sdk import Catalogue, Op, StandIn
 
+from ._wheels import VERSIONS, missing_keywords, since
+
 SOC_VERSIONS = {"a2": 221, "a3": 253, "310p": 202, "910": 104, "310b": 240, "950": 260}
-CHIPS = ("a2", "a3", "310p")
+CHIPS = ("a2", "a3", "310p", "950")
 A2_A3 = ("a2", "a3")
-VERSIONS = ("2.13.0", "2.10.0.post4")
+EXCEPT_310P = ("a2", "a3", "950")
 READINGS = {
     "window_band": ("inclusive", "exclusive"),
     "paged_kv_lengths": ("per_sequence", "cumulative"),
@@ -30,7 +32,9 @@ READINGS = {
     "empty_sequence": ("allowed", "refused"),
     "negative_slot": ("skip", "wrap", "error"),
     "unpermute_negative": ("garbage", "skip", "error"),
-    "unpermute_dtypes": ("matching", "float32_probs", "bfloat16_only"),
+    "unpermute_dtypes": ("float32_probs", "matching", "bfloat16_only"),
+    "routing_totals": ("supported", "refused"),
+    "group_offsets": ("added", "ignored"),
     "a2_only_ops": ("refused", "run"),
     "mrope_interleave": ("supported", "refused"),
     "chunk_delta_rule": ("present", "absent"),
@@ -43,6 +47,13 @@ READINGS = {
 }
 LENGTH_LISTS = ("actual_seq_lengths", "actual_seq_lengths_kv", "actual_seq_qlen", "actual_seq_kvlen")
 _ATB_OPS = ("_npu_rotary_embedding", "_npu_reshape_and_cache", "_npu_paged_attention")
+_NZ_READERS = (
+    "npu_convert_weight_to_int4pack",
+    "npu_format_cast",
+    "npu_grouped_matmul",
+    "npu_mla_prolog_v3",
+    "npu_quant_grouped_matmul_dequant",
+)
 
 OPS = Catalogue()
 
@@ -55,23 +66,38 @@ class Ascend(StandIn):
     ) -> None:
         super().__init__(chip, version, faults, readings)
         self.config = SimpleNamespace(allow_internal_format=self.chip == "310p")
+        self.jit_compile = self.chip == "310p"
         self.communicators: dict[str, Any] = {}
         self.first_rotary_table: Tensor | None = None
         # The captured steps that are being updated, between graph_task_update_begin and _end.
         self.updating: list[vendor.Step] | None = None
 
     def signature(self, op: Op) -> inspect.Signature:
-        dropped = ("input_ids", "tid2eid") if self.version == "2.10.0.post4" else ()
+        dropped = missing_keywords(op.name, self.version)
         return inspect.Signature([p for p in super().signature(op).parameters.values() if p.name not in dropped])
+
+    def function(self, op: Op) -> Callable[..., Any]:
+        """Like any of `torch.ops`, it names its arguments in `default._schema`. ATB's are Python functions."""
+        call = super().function(op)
+        if op.name not in _ATB_OPS:
+            arguments = [SimpleNamespace(name=name) for name in inspect.signature(call).parameters]
+            vars(call)["default"] = SimpleNamespace(_schema=SimpleNamespace(arguments=arguments))
+        return call
 
     def prepare(self, op: Op, arguments: dict[str, Any]) -> None:
         require(self.chip in CHIPS, f"{op.name}: nothing is known of it on {self.chip}")
+        require(self.chip != "950" or self.at_least("2.9.0.post2"), f"torch_npu {self.version} does not know 950")
+        require(self.chip != "950" or op.name not in _ATB_OPS, f"{op.name}: not available on 950")
+        if op.name == "npu_rotary_mul" and self.chip == "310p":
+            require(not vendor.is_capturing(), f"{op.name}: on 310P it is compiled just in time, and not captured")
+        if op.name == "npu_moe_init_routing_v2" and not self.at_least("2.9.0.post2"):
+            arguments.setdefault("quant_mode", 0)
         if op.name in _ATB_OPS and self.readings["nnal"] == "absent":
             raise OSError("libatb.so: cannot open shared object file; the NNAL package is not installed")
         for tensor in tree_leaves(arguments):
             if isinstance(tensor, Tensor):
                 require(self.chip != "310p" or tensor.dtype != torch.bfloat16, f"{op.name}: 310P has no bfloat16")
-                readable = op.name in ("npu_grouped_matmul", "npu_format_cast") or not marked(tensor, "nz")
+                readable = op.name in _NZ_READERS or not marked(tensor, "nz")
                 require(readable, f"{op.name}: cannot read an NZ tensor")
         if "fused_infer_attention" in op.name:
             for name in LENGTH_LISTS:
@@ -98,6 +124,9 @@ class Ascend(StandIn):
         probe = getattr(sys.modules.get("transformers.utils.import_utils"), "is_torch_npu_available", None)
         if probe is not None and hasattr(probe, "cache_clear"):
             probe.cache_clear()
+
+    def at_least(self, version: str) -> bool:
+        return self.version in since(version)
 
     def require_a2(self) -> None:
         require(self.chip == "a2" or self.readings["a2_only_ops"] == "run", "documented for A2 only")
