@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, contiguous_format, get_num_threads
 
 import hal
-from hal.vendor import DeltaNetKernel, Kernel, Mamba2Kernel, launch
+from hal.vendor import DeltaNetKernel, Extent, Kernel, Mamba2Kernel, launch
 from hal_backends.cpu import _plans
 from hal_backends.cpu._native import DTYPE_CODES, address, entry, rows_of
 from hal_backends.cpu._refusals import refuse
@@ -40,7 +40,7 @@ class _Recurrent(Kernel[Any]):
         self._heads = (sizes.heads, sizes.value_dim)
 
     def commit(self, state: hal.RecurrentState, batch: hal.Batch, accepted: Tensor) -> None:
-        launch(self._run_commit, *_tensors_of(state, batch), accepted, batch.num_tokens)
+        launch(self._run_commit, *_tensors_of(state, batch), accepted, Extent(batch.num_tokens))
 
     def _advance(
         self, x: Tensor, a: Tensor, b: Tensor, state: hal.RecurrentState, batch: hal.Batch, marks: dict[str, Tensor]
