@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic
 
 from torch import Tensor
 
-from hal.core.limits import Claims, GraphLevel, Limit, check_limits
+from hal.core.limits import Claims, FiniteSlots, GraphLevel, Limit, check_limits
 from hal.core.spec import Spec, SpecT
 
 if TYPE_CHECKING:
@@ -76,6 +76,7 @@ class Kernel(Generic[SpecT]):
         batch_invariant: bool = False,
         host_lengths: bool = False,
         proven: bool = False,
+        finite_slots: FiniteSlots = "seen",
     ) -> Offer:
         """Offer this class as a kernel. `limits` is keyed by trait; `Claims` explains the rest."""
         check_limits(name, cls.spec_type, limits)
@@ -89,5 +90,6 @@ class Kernel(Generic[SpecT]):
             host_lengths=host_lengths,
             proven=proven,
             composed=cls.composed,
+            finite_slots=finite_slots,
         )
         return Offer(claims, cls)

@@ -9,6 +9,7 @@ from pydantic import Field
 from hal.core.spec import Option, Spec
 from hal.core.types import Count, Model, Scalar
 
+FiniteSlots = Literal["seen", "sequence", "all"]
 GraphLevel = Literal["none", "decode", "any"]
 NEWEST = sys.maxsize  # as a revision: for the code that is released together with the specs
 
@@ -73,6 +74,11 @@ class Claims(Model):
     proven: bool = Field(False, description="It passed conformance on this device and SDK, so it needs no trial.")
     native: bool = Field(True, description="False for the portable tier.")
     composed: bool = Field(False, description="It runs the spec's parts, each with a kernel of its own.")
+    finite_slots: FiniteSlots = Field(
+        "seen",
+        description="The cache slots that must hold finite values, as it may multiply them by zero: "
+        "those that a query sees, all of its sequence's, or all.",
+    )
 
     def objections(self, spec: Spec[Any]) -> list[str]:
         """Every reason why this kernel cannot run `spec`."""

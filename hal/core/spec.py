@@ -74,8 +74,9 @@ class Spec(Model, Generic[OpT]):
         These are the fields that `sizes` and `options` name. A spec adds the traits that it derives.
         """
         traits: dict[str, Scalar] = {}
+        fields = type(self).model_fields
         for name in (*self.sizes, *self.options):
-            if name in type(self).model_fields:
+            if name in fields:
                 value = getattr(self, name)
                 if isinstance(value, Scalar):
                     traits[name] = value

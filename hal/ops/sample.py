@@ -20,7 +20,9 @@ Run = Callable[[Tensors], Tensors]
 Baselines = dict[str, Callable[..., Any]]
 
 VOCABULARY = 97  # the length of an axis that a spec leaves open
+FP8_NAN = 0x7F
 _ALIGNMENT = 256
+_STALE = 3
 
 
 @dataclass(frozen=True)
@@ -185,6 +187,15 @@ class BatchSample(Sample[SpecT]):
     def decoded(self, pools: Tensors) -> Tensors:
         """The values that a pool's tensors stand for."""
         return pools
+
+    def without_nan(self, pools: Tensors) -> Tensors:
+        """The pool for a kernel that needs all slots finite. Not zeros, since a block keeps its last owner's rows."""
+        if not self.block_size:
+            return pools
+        return {
+            name: pool.masked_fill(pool == FP8_NAN if pool.dtype is torch.uint8 else pool.isnan(), _STALE)
+            for name, pool in pools.items()
+        }
 
     def new_pool(self, op: Any, entries: int) -> Any:
         """A pool laid out as the op wants it."""

@@ -14,7 +14,7 @@ from hal.core.spec import SpecT, Weight
 from hal.ops.attention.cache import SCALES, KVCache, allocate
 from hal.ops.attention.cache_codes import decode, encode_fp8, encode_int8
 from hal.ops.attention.spec import AttentionSpec
-from hal.ops.sample import Baselines, BatchSample, Cost, Run, Shape, Step, Tensors
+from hal.ops.sample import FP8_NAN, Baselines, BatchSample, Cost, Run, Shape, Step, Tensors
 from hal.ops.sample_sequences import Sequences
 
 _TRIAL_WINDOW = 32  # shorter than a trial's sequences, or it would hide nothing
@@ -22,7 +22,6 @@ _TRIAL_WINDOW = 32  # shorter than a trial's sequences, or it would hide nothing
 _STEPS, _PROMPT = ((1, 128), (1, 2048), (16, 2048)), 1024
 _TINY_STEPS, _TINY_PROMPT = ((2, 40),), 24
 _STATIC_SCALES = {"k_scale": 0.037, "v_scale": 0.021}
-_FP8_NAN = 0x7F
 _CODE_STEPS = {None: 0.0, "fp8": 1 / 8, "int8": 1 / 32}  # the largest of a row is about 4 times its RMS
 
 
@@ -66,7 +65,7 @@ class CacheSample(BatchSample[SpecT]):
                 pools[name], pools[f"{name}_scale"] = encode_int8(rows)
             else:
                 codes = encode_fp8(rows, self.static_scale(f"{name}_scale").to(rows.device))
-                pools[name] = codes.masked_fill_(rows.isnan(), _FP8_NAN)
+                pools[name] = codes.masked_fill_(rows.isnan(), FP8_NAN)
         return pools
 
     def decoded(self, pools: Tensors) -> Tensors:

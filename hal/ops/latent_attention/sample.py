@@ -14,7 +14,7 @@ from hal.core.spec import SpecT, Weight
 from hal.ops.attention.cache_codes import decode, encode_fp8, encode_int8
 from hal.ops.latent_attention.cache import LatentCache, allocate
 from hal.ops.latent_attention.spec import LatentAttentionSpec
-from hal.ops.sample import Baselines, BatchSample, Cost, Shape, Step, Tensors
+from hal.ops.sample import FP8_NAN, Baselines, BatchSample, Cost, Shape, Step, Tensors
 from hal.ops.sample_sequences import Sequences
 
 _TRIAL_KEYS = 32  # fewer than a trial's sequences have, or a window or a top-k would hide nothing
@@ -22,7 +22,6 @@ _TRIAL_KEYS = 32  # fewer than a trial's sequences have, or a window or a top-k 
 _STEPS, _PROMPT = ((1, 2048), (16, 2048)), 1024
 _TINY_STEPS, _TINY_PROMPT = ((2, 40),), 24
 _STATIC_SCALES = {"latent_scale": 0.037, "rotary_scale": 0.021}
-_FP8_NAN = 0x7F
 _CODE_STEPS = {None: 0.0, "fp8": 1 / 8, "int8": 1 / 32}  # the largest of a row is about 4 times its RMS
 
 
@@ -65,7 +64,7 @@ class LatentCacheSample(BatchSample[SpecT]):
                 pools[name], pools[f"{name}_scale"] = encode_int8(part)
             elif self.attention.cache_dtype == "fp8":
                 codes = encode_fp8(part, self.static_scales()[f"{name}_scale"].to(part.device))
-                pools[name] = codes.masked_fill_(part.isnan(), _FP8_NAN)
+                pools[name] = codes.masked_fill_(part.isnan(), FP8_NAN)
             else:
                 pools[name] = part.contiguous()
         return pools

@@ -72,6 +72,9 @@ def _weights(spec: Spec[Any], random: Random, device: torch.device | str) -> Ten
 def _run_with_pool(sample: BatchSample[Any], op: Any, mode: Mode, step: Sequences, inputs: Tensors) -> Tensors:
     inputs = sample.fitted(inputs, step)
     contents = sample.pools(step)
+    kernels = op._kernel.backend.capabilities.kernels
+    if any(k.finite_slots == "all" for k in kernels if (k.op, k.name) == (op.spec.op, op.support.kernel)):
+        contents = sample.without_nan(contents)
     pool, batch = sample.stage(op, step, contents)
     results, strays = _run(sample, op, mode, batch.num_tokens, inputs, pool, batch), 0
     stored = {}

@@ -118,7 +118,9 @@ def _attention_ops() -> list[Offer]:
     return [
         _attention.MropeQKV.declare("mrope", mrope, graph="any"),
         _rotary_mul(FLOAT),
-        _attention.FusedAttention.declare("fused_infer_attention", attention, graph="decode", host_lengths=True),
+        _attention.FusedAttention.declare(
+            "fused_infer_attention", attention, graph="decode", host_lengths=True, finite_slots="sequence"
+        ),
     ]
 
 

@@ -44,7 +44,10 @@ def for_br2xx() -> list[Offer]:
         "causal": EITHER,
         "window": ANY,
     }
-    return [_attention.PagedAttention.declare("suattention", attention, graph="decode"), _linear(FLOAT)]
+    return [
+        _attention.PagedAttention.declare("suattention", attention, graph="decode", finite_slots="sequence"),
+        _linear(FLOAT),
+    ]
 
 
 def _linear(dtypes: Limit) -> Offer:

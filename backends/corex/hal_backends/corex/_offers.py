@@ -75,5 +75,5 @@ def _attention_ops() -> list[Offer]:
         _attention.PairedNormQKV.declare("norm_qk_rope_store", paired_norm, graph="any"),
         _attention.RopeQKV.declare("norm_rope_store", whole_heads, graph="any"),
         _attention.TorchRopeQKV.declare("norm_store", any_rope, graph="any"),
-        _attention.PagedAttention.declare("varlen_and_paged", attention, graph="decode"),
+        _attention.PagedAttention.declare("varlen_and_paged", attention, graph="decode", finite_slots="sequence"),
     ]

@@ -29,14 +29,15 @@ class Attention(AttentionKernel):
                 scores = query @ keys[:, seen].mT * (spec.scale or spec.head_dim**-0.5)
                 if spec.softcap:
                     scores = spec.softcap * (scores / spec.softcap).tanh()
+                used = values[:, seen]
                 if indices is not None:
-                    for head, chosen in enumerate(indices[row]):
-                        scores[head, :, ~torch.isin(index[seen] // spec.index_span, chosen)] = -torch.inf
+                    is_chosen = torch.stack([torch.isin(index[seen] // spec.index_span, own) for own in indices[row]])
+                    scores, used = scores.where(is_chosen[:, None], -torch.inf), used.where(is_chosen[..., None], 0)
                 terms = scores
                 if spec.has_sinks:
                     terms = torch.cat([scores, self.tensors["sinks"].double().view(spec.num_kv_heads, -1, 1)], -1)
                 weights = terms.softmax(-1)[..., : scores.shape[-1]].masked_fill(scores == -torch.inf, 0)
-                out[row] = (weights @ values[:, seen]).flatten(0, 1)
+                out[row] = (weights @ used).flatten(0, 1)
                 if spec.returns_lse:
                     lse[row] = terms.logsumexp(-1).flatten()
         return (out, lse) if spec.returns_lse else out
