@@ -103,6 +103,14 @@ class Draw(Random):
         ignored = list(range(real, real + pad))
         return Call(self.build, _label(label, shape), inputs, sequences, pools, ignored, **fields)
 
+    def fitted(self, queries: list[int], keys: list[int], label: str = "", **fields: Any) -> Call:
+        """These sequences, or as many of their last tokens as max_tokens allows."""
+        room, kept = self.max_tokens, []
+        for query in queries:
+            kept.append(min(query, room))
+            room -= kept[-1]
+        return self.batch(kept, keys, label, **fields)
+
     def _next_form(self) -> None:
         if not self.steady:
             self.form += 1

@@ -7,6 +7,7 @@ short TMPDIR for its socket.
 from __future__ import annotations
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import signal
@@ -28,6 +29,7 @@ def serve(connection: Connection) -> None:
     try:
         for module in connection.recv():
             import_module(module)
+        gc.freeze()  # or each child's collections would walk all of torch's objects, and copy their pages
         connection.send(None)
         while True:
             command, *arguments = connection.recv()

@@ -69,12 +69,14 @@ class Call:
     keywords: dict[str, Any] = field(default_factory=dict)  # the op's arguments that are no tensors
     offsets: dict[str, int] = field(default_factory=dict)  # added to these inputs, for an enlarged build
     cancels: bool = False  # large terms cancel exactly, so jitter would overstate what rounding can do
+    rounds_scores: bool = False  # its scores are huge, so a rounded scale moves a log-sum-exp by a unit of its size
     repeats: bool = False  # its rows are one token, so their roundings agree and add up
     holds_state: bool = False  # the state must keep its own dtype's precision
     same_bits_as: tuple[Call, int] | None = None  # its rows are those of another call, from this row on
     copies: int = 1  # the backend gets the rows this many times over, and returns the last copy
     first_block: int = 0  # the pools lie this far into a larger cache or state
     rank_rows: list[int] | None = None  # how many of the rows each expert-parallel rank holds
+    launches: int = 1  # after a job's last call, those with more are launched again and again, in turn
 
     @property
     def tokens(self) -> int:
@@ -96,6 +98,7 @@ class Outcome:
     pools: Tensors = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     trace: list[tuple[str, list[Any], dict[str, Any]]] = field(default_factory=list)  # name, shapes, scalars
+    stray: tuple[int, Outcome] | None = None  # the later launch that differs most from this one, and its number
 
 
 def view_of(owner: Build | Call, name: str) -> View:

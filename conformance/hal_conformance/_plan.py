@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import get_args
 
 import hal
+from hal.core.limits import FiniteSlots
 from hal.vendor import Claims
 from hal_conformance._cases import EFFORTS, Case, Effort
 from hal_conformance._checks import all_checks, checks_of
@@ -82,8 +84,10 @@ def _cases(scope: Scope, checks: Collection[str], full: bool) -> list[Case]:
 
 
 def with_parts(scope: Scope, spec: object) -> Claims:
-    """A composed kernel switches path wherever one of its parts does."""
+    """A composed kernel switches path wherever one of its parts does, and needs what they need."""
     chosen = {(part.op, part.kernel) for part in scope.parts(spec).values()}
     kernels = [scope.claims, *(k for k in scope.capabilities.kernels if (k.op, k.name) in chosen)]
     switches = tuple(sorted({switch for kernel in kernels for switch in kernel.switches}))
-    return scope.claims.model_copy(update={"switches": switches, "host_lengths": any(k.host_lengths for k in kernels)})
+    finite_slots = max((kernel.finite_slots for kernel in kernels), key=get_args(FiniteSlots).index)
+    needs = {"host_lengths": any(kernel.host_lengths for kernel in kernels), "finite_slots": finite_slots}
+    return scope.claims.model_copy(update={"switches": switches, **needs})

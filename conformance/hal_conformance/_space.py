@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, lru_cache
 from typing import Any
 
 from pydantic import ValidationError
@@ -23,6 +24,9 @@ class Space:
     def __init__(self, claims: Claims, target: Target, parts: Sequence[Mapping[str, Limit]] = ()) -> None:
         self.claims, self.target, self._parts = claims, target, parts
         self.suite, self.spec_type = suite_of(claims.op), definitions()[claims.op].spec_type
+        # Planning asks the same few questions very often. Typed, since True equals 1.
+        self.admits = lru_cache(maxsize=None, typed=True)(self._admits)
+        self._limits = cache(self._limits_of)
         chosen = [name for name in self.spec_type.options if name not in self.suite.single_rank]
         self.claimed = {name: self._option_values(name) for name in chosen}
         self.options = {name: self._mixed_values(name) for name in chosen if not self._is_wholly_apart(name)}
@@ -32,7 +36,7 @@ class Space:
         option = self.spec_type.options.get(trait)
         return self.claims.limits.get(trait, ANY if option is None else one_of(option.plain))
 
-    def admits(self, trait: str, value: Any) -> bool:
+    def _admits(self, trait: str, value: Any) -> bool:
         if trait == "dtype" and value not in self.target.dtypes:
             return False
         return all(takes(limit, self.spec_type.options.get(trait), value) for limit in self._limits(trait))
@@ -79,7 +83,7 @@ class Space:
             return None
         return spec.replace(max_tokens=pick.bound("max_tokens", 1 << 13), capture=bool(wishes.get("capture")))
 
-    def _limits(self, trait: str) -> list[Limit]:
+    def _limits_of(self, trait: str) -> list[Limit]:
         return [self.limit(trait), *(part[trait] for part in self._parts if trait in part)]
 
     def _is_wholly_apart(self, name: str) -> bool:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from importlib import import_module, metadata
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar
+
+from torch import Tensor
 
 import hal
 from hal_conformance._oracle.compare import Comparer
@@ -20,6 +24,8 @@ if TYPE_CHECKING:
 
 GROUP = "hal.conformance"
 Shapes = Sequence[Mapping[str, Any]]
+Bend = Callable[["Call"], object]
+Extremes = dict[str, dict[str, Bend]]
 
 _found: dict[str, Suite] = {}
 
@@ -77,6 +83,29 @@ class Suite(Comparer):
     def pools(self, draw: Draw, sequences: Sequences, at_least: int) -> Tensors:
         return draw.sample.pools(sequences, at_least)
 
+    def extremes(self, draw: Draw) -> Extremes:
+        """For each thing that can be extreme, the ways to make it so, by label. Any two things must go together.
+
+        It may change `draw.weights`. By default each float input is zero, negative or small.
+        """
+        names = [name for name, value in self.inputs(draw, 1, "").items() if value.is_floating_point()]
+        return {
+            name: {
+                "of zero": partial(change_input, name, lambda value: value * 0),
+                "negative": partial(change_input, name, lambda value: -value.abs()),
+                "small": partial(change_input, name, lambda value: value / 64),
+            }
+            for name in names
+        }
+
+    def poison(self, draw: Draw, call: Call) -> None:
+        """Put NaN wherever else in `call.pools` no token looks. By default that is the state slots of no sequence."""
+        assert call.sequences
+        for name, pool in call.pools.items():
+            if call.sequences.state_slots and pool.is_floating_point():
+                used = {*call.sequences.state_slots, *draw.sample.written(name, call.sequences)[0].tolist()}
+                pool[[slot for slot in range(len(pool)) if slot not in used]] = math.nan
+
     def skew(self, call: Call) -> None:
         """Bend a call's data in whatever way would most change what a careless kernel launches."""
 
@@ -103,6 +132,12 @@ def suite_of(op: str) -> Suite:
     if (suite := find_suite(op)) is None:
         raise hal.InvalidInput(f"op {op!r} has no conformance suite; its package adds one as a {GROUP!r} entry point")
     return suite
+
+
+def change_input(name: str, change: Callable[[Tensor], Tensor], call: Call) -> None:
+    """A bend. A call without this input stays as it is."""
+    if name in call.inputs:
+        call.inputs[name] = change(call.inputs[name]).to(call.inputs[name].dtype)
 
 
 def table(names: str, *rows: tuple[int, ...]) -> list[dict[str, Any]]:

@@ -120,3 +120,18 @@ def test_two_ranks_share_blocked_formats():
 @pytest.mark.extended
 def test_the_cpu_backend_passes_the_full_tier():
     assert hal_conformance.run("cpu", full=True, world_size=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "finite_slots", "passes"),
+    [
+        ("keys-behind-the-window-times-zero", "sequence", True),
+        ("unused-slots-times-zero", "sequence", False),
+        ("unused-slots-times-zero", "all", True),
+        ("window-one-too-wide", "all", False),
+    ],
+)
+def test_a_kernel_is_spared_the_nan_that_it_declares_and_no_more(run_specimen, fault, finite_slots, passes):
+    report = run_specimen("attention/sample/unused-memory", {"fault": fault, "finite_slots": finite_slots})
+    assert bool(report) is passes, report

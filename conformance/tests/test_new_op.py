@@ -89,7 +89,7 @@ def test_conformance_passes_its_right_kernels_and_fails_the_wrong_one(toy):
     assert "elements are wrong, in every token" in "".join(report.failures[0].problems)
     passed = {result.check for result in report.results if result.kernel == "right" and result.status == "passed"}
     # The others need limits on sizes, claims or large shapes, of which the toy has none.
-    needless = {"edges", "switches", "batch-invariance", "one-large-size"}
+    needless = {"edges", "switches", "batch-invariance", "one-large-size", "model"}
     assert passed == {check.name for check in EVERY_OP if not check.full} - needless | {"very-many-tokens"}
 
 

@@ -2,7 +2,17 @@
 
 from hal.ops.registry import definitions
 from hal.ops.sample import BatchSample
-from hal_conformance._checks import general, given, graph, large, limits, serving, sizes  # noqa: F401 (they register checks)
+from hal_conformance._checks import (  # noqa: F401 (they register checks)
+    extremes,
+    general,
+    given,
+    graph,
+    large,
+    limits,
+    products,
+    serving,
+    sizes,
+)
 from hal_conformance._checks.registry import BATCHED, EVERY_OP, UNBATCHED, Check
 from hal_conformance._suite import find_suite, suite_of
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from hal_conformance._checks.registry import BATCHED, EVERY_OP, Calls, check, each, if_thorough
+from hal_conformance._checks.registry import BATCHED, EVERY_OP, Calls, check, each, if_thorough, if_thorough_or_full
 from hal_conformance._draw import Draw
 
 PAST_INT32 = 2**31 + 2**20
@@ -25,19 +25,20 @@ def high_blocks(draw: Draw) -> Calls:
         yield replace(call, label=f"after 66,000 others, {call.label}", first_block=66_000) if fits else call
 
 
-@check(BATCHED, each("cache_layout", head_dim=128, key_dim=128, value_dim=128), full=True)
+@check(BATCHED, if_thorough_or_full(each("cache_layout", head_dim=128, key_dim=128, value_dim=128)))
 def far_blocks(draw: Draw) -> Calls:
     """A cache or state whose live part lies past element 2^31."""
     for call in draw.calls(5, "past element 2^31"):
         yield replace(call, first_block=PAST_INT32 // max(pool[0].numel() for pool in call.pools.values()))
 
 
-@check(EVERY_OP, each(), full=True)
+@check(EVERY_OP, if_thorough_or_full(each()))
 def far_rows(draw: Draw) -> Calls:
-    """An input, and then a weight, whose last row lies past element 2^31."""
-    yield draw.call(3, view="far")
-    other = draw.other()
-    first = next((name for name, weight in other.spec.tensors().items() if weight.kind == "matrix"), None)
-    if first:
-        other.build = replace(other.build, weights={first: other.weights[first], **other.weights}, view="far")
-        yield other.call(draw.fit(9))
+    """Each input, and then each matrix, with its last row past element 2^31."""
+    draw.steady, draw.form = True, 0  # the form with every optional input
+    call = draw.call(3, source=draw.source(-1))
+    for name in call.inputs:
+        yield replace(call, view="far", only=name)
+    for name, weight in draw.spec.tensors().items():
+        if weight.kind == "matrix":
+            yield replace(draw.call(draw.fit(9)), build=replace(draw.build, view="far", only=name))

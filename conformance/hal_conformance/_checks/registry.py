@@ -85,6 +85,10 @@ def if_thorough(source: Source) -> Source:
     return lambda scope: source(scope) if scope.is_thorough else iter(())
 
 
+def if_thorough_or_full(source: Source) -> Source:
+    return lambda scope: source(scope) if scope.is_thorough or scope.is_full else iter(())
+
+
 def in_16_bits(source: Source) -> Source:
     """For inputs that would cost a float32 sum its own last bits."""
     return lambda scope: (variant for variant in source(scope) if variant[1].traits()["dtype"] != "float32")

@@ -19,6 +19,7 @@ from hal_conformance._jobs import View
 from hal_conformance._scope import Scope
 
 _SMALL: dict[str, Any] = {"num_kv_heads": 1, "heads_per_kv_head": 8, "head_dim": 16, "hidden_size": 16, "value_dim": 8}
+_LAUNCHES = 500  # of two calls in two specs: each path misses a race of one in 300 once in 800 runs
 # Kernels have a path for each of these, or mistake it for another. (Query lengths, keys cached before.)
 _BATCH_KINDS = {
     "equal drafts": [([2, 2, 2], [30, 1, 47]), ([4, 4], [9, 62]), ([8, 8], [33, 16])],
@@ -102,3 +103,29 @@ def threads(draw: Draw) -> Calls:
     for tokens in draw.path_counts(6):
         call = draw.call(tokens, "while another thread calls the op", rival=draw.call(tokens))
         yield from (replace(call) for _ in range(4))
+
+
+def _richest_and_plainest(scope: Scope) -> Variants:
+    for name, options in (("richest", scope.each_value[:1]), ("plain", [{}])):
+        if options and not scope.claims.composed and (spec := scope.solve(options[0] | _SMALL)) is not None:
+            yield name, spec, {}
+
+
+@check(EVERY_OP, if_thorough(_richest_and_plainest))
+def many_launches(draw: Draw) -> Calls:
+    """The same few calls again and again, to meet a race that is seldom lost."""
+    for _ in range(2):
+        if draw.batched:
+            yield from (draw.fitted(*lengths, launches=_LAUNCHES) for lengths in (([1, 1], [600, 3]), ([18], [70])))
+        else:
+            yield from (draw.call(tokens, launches=_LAUNCHES) for tokens in sorted({1, *draw.path_counts(18)}))
+
+
+@check(BATCHED, unless_light(varied(**_SMALL)))
+def unused_memory(draw: Draw) -> Calls:
+    """All of the pool that no token of the call uses holds NaN, so it cannot be loaded and multiplied by zero."""
+    for queries, keys in (([1, 1, 1, 1], [9, 41, 250, 387]), ([3, 40, 1], [30, 291, 77])):
+        call = draw.fitted(queries, keys, "NaN in all that it does not use")
+        if draw.claims.finite_slots == "seen":
+            draw.suite.poison(draw, call)
+        yield call

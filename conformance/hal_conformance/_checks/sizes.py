@@ -23,7 +23,7 @@ THIN: dict[str, Any] = {
     "heads_per_kv_head": 2,
 }
 _TILES: dict[str, Any] = {**THIN, "in_features": 136, "out_features": 264, "size": 136, "hidden_size": 136}
-_USUAL: dict[str, Any] = {
+USUAL: dict[str, Any] = {
     **dict.fromkeys(("has_bias", "has_shared", "has_shared_gate", "grouped", "has_selection_bias", "has_sinks"), True),
     "rope": "half",
     "qk_norm": "per_head",
@@ -32,7 +32,7 @@ _USUAL: dict[str, Any] = {
 
 def lopsided(scope: Scope) -> Variants:
     for index, shape in enumerate(scope.suite.lopsided):
-        for name, spec in scope.combinations([scope.suite.main_option], {**_USUAL, **shape}, {}):
+        for name, spec in scope.combinations([scope.suite.main_option], {**USUAL, **shape}, {}):
             if scope.affordable(spec):
                 yield ",".join(filter(None, (str(index), name))), spec, {}
 

@@ -14,7 +14,7 @@ import hal
 from hal.ops.registry import sample_of
 from hal_conformance._jobs import Call, Outcome, Tensors
 from hal_conformance._oracle.values import Findings, compare_values, extent
-from hal_conformance._pickling import as_bytes
+from hal_conformance._pickling import bits_of
 from hal_conformance._tolerances import tolerance, unit_of
 
 # Stands in for a measured sensitivity: above that of an expert on random inputs, per size of its result.
@@ -60,9 +60,8 @@ class Comparer:
                 found.problems.append(f"{name} is {got.dtype} {list(got.shape)}; expected {dtype} {list(shape)}")
         if not found.problems:
             self.compare_results(found, call, outcome, expected, rows)
-            for name, got in outcome.pools.items():
-                if got.numel() and not call.chained:
-                    self._compare_pool(found, call, name, outcome, expected)
+            if outcome.pools and not call.chained:
+                self._compare_pools(found, call, outcome, expected)
         return found
 
     def result_dtype(self, call: Call, name: str) -> torch.dtype:
@@ -106,17 +105,22 @@ class Comparer:
     def row_rms(self, name: str, values: Tensor) -> Tensor:
         return values.square().mean(-1, keepdim=True).sqrt()
 
-    def _compare_pool(self, found: Findings, call: Call, name: str, outcome: Outcome, expected: Expected) -> None:
+    def _compare_pools(self, found: Findings, call: Call, outcome: Outcome, expected: Expected) -> None:
         sample: Any = sample_of(call.build.spec)
-        title, axes, got = f"{sample.pool_name}.{name}", self.pool_axes[name], outcome.pools[name]
-        index = sample.written(name, call.sequences)
-        written = torch.zeros(got.shape[: len(index)], dtype=torch.bool)
-        written[index] = True
-        changed = (as_bytes(got) != as_bytes(call.pools[name])).view(*written.shape, -1).any(-1) & ~written
-        if changed.any():
-            found.problems.append(f"{title} changed where the batch writes nothing: {extent(changed, axes)}")
-        values = sample.decoded(outcome.pools)
-        if name in values:  # scales are judged through the values that they give
-            want = sample.decoded(expected.values)[name]
-            allowed = self.allowed_in_pool(call, name, want, expected)
-            compare_values(found, title, axes, values[name], want, allowed, written)
+        values, wanted = sample.decoded(outcome.pools), sample.decoded(expected.values)
+        for name, got in outcome.pools.items():
+            if not got.numel():
+                continue
+            title, axes = f"{sample.pool_name}.{name}", self.pool_axes[name]
+            index = sample.written(name, call.sequences)
+            written = torch.zeros(got.shape[: len(index)], dtype=torch.bool)
+            written[index] = True
+            differs = (bits_of(got) != bits_of(call.pools[name])).reshape(*written.shape, -1).any(-1)
+            if (changed := torch.from_numpy(differs) & ~written).any():
+                found.problems.append(f"{title} changed where the batch writes nothing: {extent(changed, axes)}")
+            if name not in values:  # scales are judged through the values that they give
+                continue
+            if name in self.copied and torch.equal(values[name][index].float(), wanted[name][index].float()):
+                continue  # exact, as it nearly always is, so it needs no tolerance
+            allowed = self.allowed_in_pool(call, name, wanted[name], expected)
+            compare_values(found, title, axes, values[name], wanted[name], allowed, written)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import pickle
 from dataclasses import replace
+from typing import Any
 
 import torch
 
+from hal.ops.registry import sample_of
 from hal_conformance._cases import Case
 from hal_conformance._checks import checks_of
 from hal_conformance._draw import Draw
@@ -15,7 +17,7 @@ from hal_conformance._oracle.compare import Expected
 from hal_conformance._oracle.reference import expect, measure_sensitivity
 from hal_conformance._oracle.traces import compare_traces
 from hal_conformance._oracle.values import Findings
-from hal_conformance._pickling import as_bytes, dumps
+from hal_conformance._pickling import dumps, same_bits
 from hal_conformance._saved_call import read_call
 from hal_conformance._suite import Suite, suite_of
 
@@ -38,6 +40,12 @@ class Oracle:
             calls[0].build.kernel = case.claims.name
         else:
             calls = self._calls = list(checks_of(case.claims.op)[case.check].make(Draw(case, seed)))
+            for call in calls:
+                # Another kernel's own cases hold it to its own claims.
+                is_other = (call.build.spec.op, call.build.kernel) != (case.claims.op, case.claims.name)
+                if call.pools and (case.claims.finite_slots == "all" or is_other):
+                    sample: Any = sample_of(call.build.spec)
+                    call.pools = sample.without_nan(call.pools)
         self._host_lengths = case.claims.host_lengths
         if not calls:
             raise ValueError(f"{case.id} makes no call")
@@ -58,6 +66,7 @@ class Oracle:
                 if found.error is not None:
                     total.measured(found.error)
                 problems = outcome.problems + found.problems or _changed_bits(call, outcomes)
+                problems = problems or self._stray_launch(call, outcome)
                 where = f"call {number} of {len(self._calls)} ({_title(call)})"
                 if call.build.grid != (1, 1):
                     where = f"rank {rank}, {where}"
@@ -73,6 +82,14 @@ class Oracle:
         self._expected = expect(calls)
         compared = self._compare(dict(zip(calls, outcomes, strict=True)), 0)
         return [compared.get(call, Findings(outcome.problems)) for call, outcome in zip(calls, outcomes, strict=True)]
+
+    def _stray_launch(self, call: Call, first: Outcome) -> list[str]:
+        """Other bits are no fault, since a kernel may sum in any order. Other values are."""
+        if first.stray is None:
+            return []
+        number, outcome = first.stray
+        problems = self._compare({call: outcome}, 0)[call].problems
+        return [f"launch {number} is wrong where the first was right; suspect a race: {text}" for text in problems]
 
     def _compare(self, outcomes: dict[Call, Outcome], rank: int) -> dict[Call, Findings]:
         """Sensitivity takes most of the time and only widens a tolerance, so it is measured only where it matters."""
@@ -117,5 +134,5 @@ def _changed_bits(call: Call, outcomes: dict[Call, Outcome]) -> list[str]:
         f"{name} differs in its bits from rows {first} to {first + len(alone) - 1} of ({whole.label}), by up to "
         f"{float((alone.double() - among.double()).abs().max()):.3g}, though the kernel claims batch invariance"
         for name, alone in outcomes[call].results.items()
-        if not torch.equal(as_bytes(alone), as_bytes(among := outcomes[whole].results[name][first:][: len(alone)]))
+        if not same_bits(alone, among := outcomes[whole].results[name][first:][: len(alone)])
     ]

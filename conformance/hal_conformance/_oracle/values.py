@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,18 +26,21 @@ class Findings:
 def compare_values(
     found: Findings, name: str, axes: str, got: Tensor, want: Tensor, allowed: Tensor, judged: Tensor
 ) -> None:
-    judged = judged.view(*judged.shape, *[1] * (got.dim() - judged.dim())).expand(got.shape)
-    if not judged.any():
+    """`judged` is a mask over the first axes."""
+    rows, allowed = ... if judged.all() else judged, allowed.expand(got.shape)
+    wanted, limits = want[rows], allowed[rows]
+    if not (count := wanted.numel()):
         return
-    if not (want[judged].isfinite().all() and allowed[judged].isfinite().all()):
+    if not (np.isfinite(wanted.numpy()).all() and np.isfinite(limits.numpy()).all()):
         raise ArithmeticError(f"the reference's {name} is not finite")
-    shares = ((got.double() - want).abs() / allowed).nan_to_num(torch.inf, torch.inf).masked_fill(~judged, 0)
-    count = int(judged.sum())
-    typical = float((shares.square().sum() / count).sqrt()) / tolerance("typical") if count >= _ENOUGH_FOR_RMS else 0.0
-    worst = float(shares.max())
+    errors = (got[rows].double() - wanted).abs_().div_(limits).nan_to_num_(torch.inf, torch.inf)
+    typical = float(errors.norm()) / count**0.5 / tolerance("typical") if count >= _ENOUGH_FOR_RMS else 0.0
+    worst = float(errors.max())
     found.measured(max(worst, typical))
     if max(worst, typical) <= 1:
         return
+    shares = errors.new_zeros(got.shape)
+    shares[rows] = errors
     at = tuple(int(index) for index in torch.unravel_index(shares.argmax(), shares.shape))
     sample = f"{name}{list(at)} is {float(got[at]):.6g}; expected {float(want[at]):.6g} +- {float(allowed[at]):.2g}"
     if worst > 1:

@@ -11,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from hal.vendor import is_capturing
+from hal_conformance._pickling import bits_of
 from hal_conformance._worker.memory import GUARD_BYTES, LARGEST_WATCHED_BYTES
 
 _WATCHED_BYTES = 1 << 28
@@ -64,7 +65,7 @@ class Allocations(TorchFunctionMode):
             before, inside, after = block.buffer.tensor_split([GUARD_BYTES, len(block.buffer) - GUARD_BYTES])
             places = {"before the start of": before, "past the end of": after}
             for place, region in (places | {"into the freed memory of": inside} if block.freed else places).items():
-                if (region != block.poison).any():
+                if (bits_of(region) != block.poison).any():
                     problems.append(f"the kernel wrote {place} a tensor that it allocated, {block.title}")
                     region.fill_(block.poison)
         return problems

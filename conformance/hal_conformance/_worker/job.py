@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,9 +16,10 @@ import hal
 from hal.ops.registry import sample_of
 from hal.vendor import Tape
 from hal_conformance._jobs import Build, Call, Outcome, view_of
-from hal_conformance._pickling import as_bytes
+from hal_conformance._pickling import same_bits
 from hal_conformance._worker.allocations import Allocations
 from hal_conformance._worker.memory import Guarded, NoRoom, place
+from hal_conformance._worker.relaunching import Relaunch, relaunch
 from hal_conformance._worker.rival import rivalling
 from hal_conformance._worker.staging import Pool, stage_batch, stage_pool
 from hal_conformance._worker.tracing import describe
@@ -44,6 +46,7 @@ class Job:
         self._batch: tuple[Any, hal.Batch, list[Guarded]] | None = None
         self._returned: list[tuple[str, Tensor, Tensor]] = []
         self._latest: dict[str, Tensor] = {}
+        self._relaunches: list[Relaunch] = []
         self.raised = False
 
     def run(self, calls: list[Call]) -> list[Outcome]:
@@ -54,6 +57,8 @@ class Job:
             refusal = _REFUSALS.get(call.mode)
             try:
                 self._call(call, outcome)
+                if call is calls[-1] and self._relaunches:
+                    relaunch(self._relaunches)
                 if refusal:
                     outcome.problems.append(f"it was accepted; expected hal.{refusal.__name__}")
             except NoRoom:
@@ -92,9 +97,12 @@ class Job:
             kept = result[len(result) - call.tokens :] if call.copies > 1 else result
             outcome.results[name] = kept.detach().to("cpu", copy=True)
             if call.mode == "eager":
-                self._returned.append((f"{name} of an earlier call ({call.label})", kept, as_bytes(kept)))
+                self._returned.append((f"{name} of an earlier call ({call.label})", kept, outcome.results[name]))
         outcome.pools = {name: tensor.to("cpu", copy=True) for name, tensor in pool.tensors.items()} if pool else {}
         self._latest = results
+        if call.launches > 1:
+            launch = partial(sample_of(built.op.spec).call, built.op, inputs, *((pool.holder, batch) if pool else ()))
+            self._relaunches.append(Relaunch(call, outcome, launch, pool.tensors if pool else {}))
 
     def _launch(
         self, call: Call, built: _Built, inputs: dict[str, Tensor], holder: Any, batch: Any, outcome: Outcome
@@ -195,7 +203,7 @@ class Job:
         return self._batch[1:]
 
     def _changed_results(self) -> list[str]:
-        changed = [title for title, result, saved in self._returned if not torch.equal(as_bytes(result), saved)]
+        changed = [title for title, result, saved in self._returned if not same_bits(result, saved)]
         self._returned = [] if changed else self._returned[-6:]
         return [f"it overwrote {title}; a result must not alias scratch memory" for title in changed[:1]]
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hal_conformance._jobs import View
-from hal_conformance._pickling import as_bytes
+from hal_conformance._pickling import bits_of
 
 GUARD_BYTES = 4096
 LARGEST_WATCHED_BYTES = 1 << 26
@@ -38,7 +39,7 @@ class Guarded:
         if self._watched:
             self._buffer.fill_(math.nan if dtype.is_floating_point else filler)
         self.views: list[Tensor] = []
-        self._saved = torch.empty(0)
+        self._saved = np.empty(0)
 
     def view(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tensor:
         self.views.append(self._buffer.as_strided(shape, strides, self._margin + offset))
@@ -46,7 +47,7 @@ class Guarded:
 
     def remember(self) -> None:
         if self._watched:
-            self._saved = as_bytes(self._buffer)
+            self._saved = bits_of(self._buffer).copy()
 
     def overwrite(self, value: Tensor) -> Guarded:
         # Through `data`, as a native kernel would write: the version counter does not move.
@@ -56,14 +57,14 @@ class Guarded:
 
     def damage(self, *, writable: bool = False) -> list[str]:
         """What changed since `remember`. With `writable`, the tensors themselves may."""
-        if not self._watched or torch.equal(now := as_bytes(self._buffer), self._saved):
+        if not self._watched or np.array_equal(now := bits_of(self._buffer), self._saved):
             return []
-        changed = (now != self._saved).view(len(self._buffer), -1).any(1)
+        changed = torch.from_numpy(now != self._saved)
         outside = changed.clone()
         for view in self.views:
             outside.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(False)
-        self._saved = now
-        if outside.any():
+        self._saved = now.copy()
+        if outside.numpy().any():
             first = int(outside.nonzero()[0]) - self.views[0].storage_offset()
             return [f"{int(outside.sum())} elements outside {self.name} were overwritten, the first at offset {first}"]
         return [] if writable else [f"{self.name} was changed, in {int(changed.sum())} elements; it is read-only"]
@@ -100,6 +101,6 @@ def _layout(shape: Sequence[int], view: View, turn: int) -> tuple[list[int], int
         stride *= max(shape[axis], 1) + (3 if view == "inner" else 0)
     if view == "broadcast":
         strides[0] = 0
-    if view == "far" and shape[0] > 1 and turn == 0:
+    if view == "far" and shape[0] > 1:
         strides[0] = max(strides[0], (2**31 // (shape[0] - 1) // 256 + 1) * 256)
     return strides, int(view in ("offset", "inner"))

@@ -16,7 +16,7 @@ from hal_conformance._picker import Picker, first
 from hal_conformance._scope import Scope
 from hal_conformance._suite import Suite, named
 from hal_conformance._worker.memory import Guarded
-from hal_conformance.ops._cache_codes import clear_ties, code_steps, in_each_cache, in_other_caches
+from hal_conformance.ops._cache_codes import clear_ties, code_steps, in_each_cache, in_other_caches, put_nan
 from hal_conformance.ops._later_options import OWN_VALUE_DIM, with_later_options
 
 CACHED: list[Check] = []
@@ -62,6 +62,11 @@ class CacheSuite(Suite):
             return want.abs() * _SCALE_ROUNDING + torch.finfo(torch.float32).tiny
         # However small its error, a computed value may cross over to the next code.
         return self.allowed(call, name, Expected({name: want})) + code_steps(spec, name, want.double())
+
+    def poison(self, draw: Draw, call: Call) -> None:
+        """A front end only writes, so it must not blend a new row with what the slot held."""
+        for pool in call.pools.values():
+            put_nan(pool, ...)
 
     def room_for(self, trait: str, value: Any) -> dict[str, Any]:
         match trait:

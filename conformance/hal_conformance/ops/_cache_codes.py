@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,13 +10,14 @@ import torch
 from torch import Tensor
 
 from hal.ops.registry import sample_of
+from hal.ops.sample import FP8_NAN
 from hal_conformance._checks.registry import Source, Variants
 from hal_conformance._jobs import Tensors
 from hal_conformance._scope import Scope
 
 # The checks that run again on an 8-bit cache.
 _REPEATED = {"unstored-rows", "mask-edges", "long-context", "strides", "padding", "batch-invariance", "high-blocks"}
-_REPEATED |= {"graph-replay", "graph-trace", "far-blocks"}
+_REPEATED |= {"graph-replay", "graph-trace", "far-blocks", "crossed-extremes", "unused-memory"}
 _TIE_MARGIN = 2.0**-10  # of a step: many times what a float32 reciprocal is off by
 
 
@@ -70,3 +72,9 @@ def clear_ties(spec: Any, inputs: Tensors, names: Iterable[str] = ("k", "v")) ->
         values = inputs[name].double()
         steps = values.abs() / code_steps(spec, name, values)
         inputs[name].masked_fill_(torch.abs(steps.frac() - 0.5) < _TIE_MARGIN, 0)
+
+
+def put_nan(pool: Tensor, places: Any) -> None:
+    """int8 has no NaN, and gets it through its scales."""
+    if pool.dtype is not torch.int8:
+        pool[places] = FP8_NAN if pool.dtype is torch.uint8 else math.nan

@@ -14,6 +14,9 @@ Uses = Mapping[str, Mapping[str, Any]]
 # The checks that run again with later options.
 _REPEATED = {"mask-edges", "long-context", "extreme-scores", "strides", "padding", "batch-invariance", "positions"}
 _REPEATED |= {"graph-replay", "graph-trace", "token-counts", "split-keys", "many-tokens", "high-blocks", "one-strided"}
+# And those that run with every use, on a device.
+_WITH_EVERY_USE = {"crossed-extremes", "unused-memory"}
+_REPEATED |= {*_WITH_EVERY_USE, "many-launches"}
 
 
 def solve_use(scope: Scope, wishes: Mapping[str, Any], use: Mapping[str, Any], salt: int = 0) -> Any:
@@ -31,10 +34,13 @@ def solve_use(scope: Scope, wishes: Mapping[str, Any], use: Mapping[str, Any], s
 
 
 def each_use(scope: Scope) -> Variants:
-    """Each use of the later options, or in a light plan the two richest. Other options, sizes and caches take turns."""
+    """Each use of the later options, or in a light plan the first with each. Options, sizes and caches take turns."""
     suite: Any = scope.suite
     shapes, caches = suite.awkward[: max(scope.effort.shapes, 3)], scope.space.claimed["cache_dtype"]
-    uses = list(suite.later.items())[: 2 if scope.is_light else None]
+    uses = list(suite.later.items())
+    if scope.is_light:
+        firsts = {next((name for name, use in uses if use.get(option)), None) for option in suite.apart}
+        uses = [pair for index, pair in enumerate(uses) if index < 2 or pair[0] in firsts]
     for turn in range(2 if scope.is_thorough else 1):
         for index, (name, use) in enumerate(uses, turn):
             wishes = {**scope.each_value[index % len(scope.each_value)], **shapes[(index + turn) % len(shapes)]}
@@ -48,7 +54,8 @@ def with_later_options(scope: Scope, check: str, specs: Sequence[tuple[Any, dict
     is_brief = scope.is_light or scope.claims.composed
     if check not in _REPEATED or not specs or (is_brief and check != "graph-replay"):
         return
-    for index, (name, use) in enumerate(list(uses.items())[:2]):
+    count = None if scope.is_thorough and check in _WITH_EVERY_USE else 2
+    for index, (name, use) in enumerate(list(uses.items())[:count]):
         if not (scope.is_thorough or check.startswith("graph") or (scope.turn + index) % 2):
             continue
         usual, extra = specs[(scope.turn + index) % len(specs)]

@@ -35,4 +35,6 @@ class LogSumExpComparer(Comparer):
         """An error in a logarithm is a relative one, so only float32's own rounding grows with its size."""
         if name != "lse":
             return super().size(call, name, want)
+        if call.rounds_scores:
+            return 1 + want.abs()
         return 1 + want.abs() * (torch.finfo(torch.float32).eps / torch.finfo(call.build.spec.dtype).eps)

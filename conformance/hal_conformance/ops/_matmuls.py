@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -24,7 +25,7 @@ from hal_conformance._checks.registry import (
 from hal_conformance._draw import Draw
 from hal_conformance._jobs import Call
 from hal_conformance._scope import Scope
-from hal_conformance._suite import Suite
+from hal_conformance._suite import Bend, Extremes, Suite
 from hal_conformance.ops._quant import APART, in_other_formats, rescale, room_for_format
 
 MATMULS: list[Check] = []
@@ -50,7 +51,11 @@ class MatmulSuite(Suite):
         return room_for_format(trait, value) or super().room_for(trait, value)
 
     def row_sizes(self, draw: Draw) -> list[float]:
-        return extreme_sizes(draw)
+        # An 8-bit cache would clamp a huge row, and leave nothing but signs that rounding can flip.
+        return [4, 0, 0.2, 1] if draw.spec.traits().get("cache_dtype") else extreme_sizes(draw)
+
+    def extremes(self, draw: Draw) -> Extremes:
+        return {"x": row_bends("x", self.row_sizes(draw))}
 
 
 def extreme_sizes(draw: Draw) -> list[float]:
@@ -63,6 +68,16 @@ def extreme_sizes(draw: Draw) -> list[float]:
 def scale_rows(call: Call, name: str, row_sizes: list[float]) -> None:
     factors = torch.tensor(row_sizes).repeat(call.tokens)[: call.tokens].view(-1, *[1] * (call.inputs[name].dim() - 1))
     call.inputs[name] = (call.inputs[name] * factors).to(call.inputs[name].dtype)
+
+
+def row_bends(name: str, row_sizes: list[float]) -> dict[str, Bend]:
+    """The sizes in both orders, so that a single row meets both ends, and one input's meet another's."""
+
+    def bend(sizes: list[float], call: Call) -> None:
+        if name in call.inputs:
+            scale_rows(call, name, sizes)
+
+    return {f"in rows of sizes {sizes}": partial(bend, sizes) for sizes in (row_sizes, row_sizes[2:] + row_sizes[:2])}
 
 
 def matmul_calls(draw: Draw, tokens: int, label: str) -> list[Call]:

@@ -21,7 +21,7 @@ _LATER = [quant for quant in variants() if FORMATS[quant.scheme].revision > 1]
 # The checks that run again in these formats. They set no weight by hand, and their extras suit any format.
 _REPEATED = """
     strides padding token-counts switches batch-invariance graph-replay graph-trace magnitudes one-large-size
-    many-tokens real-models dead-ids skewed-routing expert-loads threads
+    many-tokens real-models dead-ids skewed-routing expert-loads threads crossed-extremes large-products far-rows
 """.split()  # noqa: SIM905 (as a list it would take a line for each)
 _LEAST_COLUMNS = 40  # so that a row has more than one of the smaller blocks
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -13,7 +14,7 @@ from hal_conformance._draw import Draw
 from hal_conformance._jobs import Call, Sequences, Tensors
 from hal_conformance._oracle.compare import Expected
 from hal_conformance._scope import Scope
-from hal_conformance._suite import Suite
+from hal_conformance._suite import Bend, Suite, change_input
 from hal_conformance._tolerances import tolerance
 
 RECURRENT: list[Check] = []
@@ -73,6 +74,22 @@ class RecurrentSuite(Suite):
 
 def gates(call: Call) -> list[Tensor]:
     return [value for name, value in call.inputs.items() if name in ("a", "b", "dt")]
+
+
+def gate_bends(name: str, *levels: float, spike: float | None = None) -> dict[str, Bend]:
+    """A gate at each of these levels, and with a spike in every ninth token."""
+
+    def spiked(call: Call) -> None:
+        call.inputs[name][::9] = spike or 0
+
+    bends: dict[str, Bend] = {
+        f"of {level}": partial(change_input, name, partial(torch.full_like, fill_value=level)) for level in levels
+    }
+    return bends | ({f"of {spike} in every ninth token": spiked} if spike else {})
+
+
+def size_bends(name: str, *sizes: float) -> dict[str, Bend]:
+    return {f"of size {size}": partial(change_input, name, partial(torch.mul, other=size)) for size in sizes}
 
 
 def _marked(draw: Draw, label: str, rows: list[_Row], *, pad: int = 0) -> Call:

@@ -3,7 +3,9 @@
 from typing import Any
 
 import hal
+from hal_conformance._jobs import Call
 from hal_conformance._picker import Picker
+from hal_conformance._suite import Extremes
 
 ROPE_CONSTANTS: dict[str, tuple[Any, Any]] = {
     "theta": (1e4, 500.0),
@@ -30,3 +32,15 @@ def pick_scaling(pick: Picker) -> Any:
         "proportional": pick.model(hal.ProportionalScaling, fraction=0.4),
     }
     return scalings.get(pick.option("rope_scaling"))
+
+
+def position_extremes(rope: hal.RopeSpec | None) -> Extremes:
+    if rope is None:
+        return {}
+    last = (rope.max_position or 1 << 17) - 1
+
+    def far(call: Call) -> None:
+        assert call.sequences and call.sequences.positions is not None
+        call.sequences.positions.copy_(last - call.sequences.positions % (last // 2 + 1))
+
+    return {"positions": {f"up to {last}": far}}

@@ -24,16 +24,15 @@ from hal_conformance._draw import Draw
 from hal_conformance._jobs import Call, Tensors
 from hal_conformance._picker import Picker
 from hal_conformance._scope import Scope
-from hal_conformance._suite import table
+from hal_conformance._suite import Extremes, table
 from hal_conformance.ops._cache import CACHED, HEADS, SMALL, CacheSuite, pick_attention
 from hal_conformance.ops._cache_codes import clear_ties, in_float_cache
 from hal_conformance.ops._later_options import each_use
 from hal_conformance.ops._log_sum_exp import LogSumExpComparer
+from hal_conformance.ops._scores import EXTREME_SCORES, extreme_sinks, poison_unseen, score_bends, set_last
 
 _OWN: list[Check] = []
 NEEDLE_SCORE = 8.0
-# As large as float32 can carry through a log-sum-exp within each dtype's tolerance.
-EXTREME_SCORES = {torch.float32: 110.0, torch.float16: 2000.0, torch.bfloat16: 60000.0}
 
 
 class AttentionSuite(LogSumExpComparer, CacheSuite):
@@ -92,17 +91,30 @@ class AttentionSuite(LogSumExpComparer, CacheSuite):
             clear_ties(draw.spec, inputs)
         return inputs
 
+    def extremes(self, draw: Draw) -> Extremes:
+        spec, sample = draw.spec, draw.sample
+
+        def set_keys(call: Call, cached: float, new: float) -> None:
+            values = sample.decoded(call.pools)
+            set_last(values["k"], cached)
+            set_last(call.inputs["k"], new)
+            call.pools = sample.encoded(values)
+            if spec.cache_dtype:
+                clear_ties(spec, call.inputs)
+
+        def large_values(call: Call) -> None:
+            for tensor in (call.pools["v"], call.inputs["v"]):
+                tensor.abs_().mul_(4000 if draw.dtype is torch.float16 else 1e12)
+
+        extreme_sinks(draw)
+        scores = {"scores": score_bends(draw, spec.scale or spec.head_dim**-0.5, set_keys)}
+        return scores if spec.cache_dtype else scores | {"values": {"large and positive": large_values}}
+
+    def poison(self, draw: Draw, call: Call) -> None:
+        poison_unseen(call, draw.spec, call.inputs.get("indices"))
+
 
 SUITE = AttentionSuite()
-
-
-def fitted(draw: Draw, queries: list[int], keys: list[int], label: str) -> Call:
-    """These sequences, or as many of their last tokens as max_tokens allows."""
-    room, kept = draw.max_tokens, []
-    for query in queries:
-        kept.append(min(query, room))
-        room -= kept[-1]
-    return draw.batch(kept, keys, label)
 
 
 def _keys(call: Call, cached: Tensor, sequence: int) -> Tensor:
@@ -154,10 +166,10 @@ def mask_edges(draw: Draw) -> Calls:
     size, window = min(draw.spec.block_size, draw.effort.keys // 2), draw.spec.window or draw.spec.chunk or 5
     lengths = [size, size + 1, 2 * size - 1, 1, window, window + 1, window + size + 1, 2 * size]
     lengths = [min(length, draw.effort.keys) for length in lengths]
-    yield aim(draw, fitted(draw, [1] * len(lengths), lengths, "aimed queries"))
+    yield aim(draw, draw.fitted([1] * len(lengths), lengths, "aimed queries"))
     prompt = draw.fit(140) - 7
-    yield aim(draw, fitted(draw, [2, max(prompt, 1), 1, 4], [5, max(prompt, 1), 40, size + 35], "aimed queries"))
-    yield aim(draw, fitted(draw, [3, 3], [size + 3, 38], "aimed queries"))
+    yield aim(draw, draw.fitted([2, max(prompt, 1), 1, 4], [5, max(prompt, 1), 40, size + 35], "aimed queries"))
+    yield aim(draw, draw.fitted([3, 3], [size + 3, 38], "aimed queries"))
 
 
 @check(_OWN, each("dtype", "window", "has_sinks", **SMALL))
@@ -165,27 +177,26 @@ def long_context(draw: Draw) -> Calls:
     """Long and short sequences together, so that some splits of the keys are empty or wholly masked."""
     longest = draw.effort.keys - draw.case.index * 7
     lengths = [longest, 1, longest // 4 + 1, 2 ** (longest.bit_length() - 1)]
-    yield aim(draw, fitted(draw, [1] * 4, lengths, "aimed queries"))
+    yield aim(draw, draw.fitted([1] * 4, lengths, "aimed queries"))
     yield draw.batch([1], [longest // 2])
-    yield fitted(draw, [draw.fit(20) - 2, 1], [longest // 2, 3], "")
+    yield draw.fitted([draw.fit(20) - 2, 1], [longest // 2, 3])
 
 
 @check(_OWN, if_thorough(each(num_kv_heads=1, heads_per_kv_head=2, head_dim=16)))
 def very_long_context(draw: Draw) -> Calls:
     """More keys than 16 bits can count."""
-    yield aim(draw, fitted(draw, [1, 1], [66_000, 2], "aimed queries"))
+    yield aim(draw, draw.fitted([1, 1], [66_000, 2], "aimed queries"))
 
 
 @check(_OWN, in_float_cache(each("dtype", "softcap", "has_sinks", **SMALL)))
 def extreme_scores(draw: Draw) -> Calls:
     """Scores and sinks far above and below what an exponential can hold."""
     spec = draw.spec
-    if spec.has_sinks:
-        draw.weights["sinks"].copy_(torch.tensor([-200.0, 1.0, 200.0, -1e30]).repeat(spec.num_heads)[: spec.num_heads])
+    extreme_sinks(draw)
     root = math.sqrt(EXTREME_SCORES[draw.dtype] / (spec.scale or spec.head_dim**-0.5))
     root = min(root, 240.0) if draw.dtype is torch.float16 else root
     for queries, keys in (([1, 1, 1], [70, 3, 33]), ([6, 3], [6, 40])):
-        call = fitted(draw, queries, keys, "all scores of a row equal, and huge or hugely negative")
+        call = draw.fitted(queries, keys, "all scores of a row equal, and huge or hugely negative")
         # One non-zero dimension makes the scores equal however a kernel sums and rounds them.
         for tensor in (call.pools["k"], call.inputs["k"], call.inputs["q"]):
             tensor.mul_(0)[..., 0] += root
@@ -199,7 +210,7 @@ def value_accumulation(draw: Draw) -> Calls:
     level = 30000 if draw.dtype is torch.float16 else 1e20
     columns = (level * (1 - draw.uniform(draw.spec.value_size) / 2)).to(draw.dtype)
     for queries in ([1], [3]):
-        call = fitted(draw, queries, [draw.effort.keys], "q = 0 and constant values")
+        call = draw.fitted(queries, [draw.effort.keys], "q = 0 and constant values")
         call.inputs["q"].zero_()
         for tensor in (call.pools["v"], call.inputs["v"]):
             tensor.mul_(0).add_(columns)
@@ -225,7 +236,7 @@ def shared_blocks(draw: Draw) -> Calls:
     """Sequences that share the blocks of a common prefix."""
     size = draw.spec.block_size
     for queries in ([1, 1, 1], [2, 1, 3]):
-        call = fitted(draw, queries, [2 * size + 3, size + 4, 2 * size + 5], "a shared first block")
+        call = draw.fitted(queries, [2 * size + 3, size + 4, 2 * size + 5], "a shared first block")
         assert call.sequences and call.sequences.tables
         for blocks in call.sequences.tables:
             blocks[0] = call.sequences.tables[0][0]
@@ -236,7 +247,7 @@ def shared_blocks(draw: Draw) -> Calls:
 def every_length(draw: Draw) -> Calls:
     """Decoding at every length, so that the last key and a window's first meet each place in a block or tile."""
     lengths = [length + max((draw.spec.window or 0) - 2, 0) for length in range(1, 132)]
-    yield aim(draw, fitted(draw, [1] * len(lengths), lengths, "aimed queries"))
+    yield aim(draw, draw.fitted([1] * len(lengths), lengths, "aimed queries"))
 
 
 def _far_reaching(scope: Scope) -> Variants:
@@ -253,8 +264,8 @@ def split_keys(draw: Draw) -> Calls:
     lengths = [window, window + 1, 2 * window + 77] if window else [512, 513, 1024, 1535, 2049, 8200]
     decoding = lengths[: draw.max_tokens]
     yield draw.batch([1] * len(decoding), decoding)
-    yield aim(draw, fitted(draw, [1, 1], lengths[-2:], "aimed queries"))
-    yield aim(draw, fitted(draw, [4, 40], [lengths[-2] + 1, lengths[-1]], "aimed queries"))
+    yield aim(draw, draw.fitted([1, 1], lengths[-2:], "aimed queries"))
+    yield aim(draw, draw.fitted([4, 40], [lengths[-2] + 1, lengths[-1]], "aimed queries"))
 
 
 @check(_OWN, each_use)
@@ -262,9 +273,9 @@ def later_options(draw: Draw) -> Calls:
     """Each later option, on random queries and on queries aimed at the edges of its masks."""
     yield from draw.calls(9)
     reach = min(draw.spec.chunk or draw.spec.window or 20, draw.effort.keys // 3)
-    yield aim(draw, fitted(draw, [1] * 5, [reach, reach + 1, 2 * reach, 3 * reach + 35, 1], "aimed queries"))
+    yield aim(draw, draw.fitted([1] * 5, [reach, reach + 1, 2 * reach, 3 * reach + 35, 1], "aimed queries"))
     prompt = draw.fit(50) - 4
-    yield aim(draw, fitted(draw, [3, max(prompt, 1), 1], [reach + 2, max(prompt, 1) + 37, 70], "aimed queries"))
+    yield aim(draw, draw.fitted([3, max(prompt, 1), 1], [reach + 2, max(prompt, 1) + 37, 70], "aimed queries"))
     if draw.spec.top_k:
         call = draw.call(6, "no index in every other row")
         call.inputs["indices"][::2] = -1

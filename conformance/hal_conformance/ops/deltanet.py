@@ -12,9 +12,9 @@ from hal_conformance._jobs import Call
 from hal_conformance._oracle.compare import Expected
 from hal_conformance._picker import Picker, first
 from hal_conformance._scope import Scope
-from hal_conformance._suite import named, table
+from hal_conformance._suite import Extremes, named, table
 from hal_conformance._tolerances import tolerance, unit_of
-from hal_conformance.ops._recurrent import RECURRENT, SMALL, STATE_OPTIONS, RecurrentSuite
+from hal_conformance.ops._recurrent import RECURRENT, SMALL, STATE_OPTIONS, RecurrentSuite, gate_bends, size_bends
 
 _OWN: list[Check] = []
 _SIZES = "num_key_heads num_value_heads key_dim value_dim conv_size"
@@ -58,6 +58,13 @@ class DeltaNetSuite(RecurrentSuite):
             return allowed
         copies = torch.arange(call.tokens)[:, None, None] if name == "out" else call.tokens
         return allowed + unit_of(call.build.spec) * tolerance("repeated token") * copies * expected.values[name].abs()
+
+    def extremes(self, draw: Draw) -> Extremes:
+        return {
+            "a": gate_bends("a", 100, -30, spike=60_000),
+            "b": gate_bends("b", 30, -100),
+            "qkv": size_bends("qkv", 0, 100),
+        }
 
     def room_for(self, trait: str, value: Any) -> dict[str, Any]:
         return {"num_key_heads": {"num_value_heads": value}, "num_value_heads": {"num_key_heads": 1}}.get(trait, {})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -19,6 +20,7 @@ from hal_conformance._checks.registry import (
     check,
     each,
     if_thorough,
+    if_thorough_or_full,
     in_16_bits,
 )
 from hal_conformance._checks.sizes import THIN
@@ -26,7 +28,7 @@ from hal_conformance._draw import Draw
 from hal_conformance._jobs import Call
 from hal_conformance._picker import Picker, first
 from hal_conformance._scope import Scope
-from hal_conformance._suite import named, table
+from hal_conformance._suite import Extremes, change_input, named, table
 from hal_conformance._tolerances import tolerance
 from hal_conformance.ops._formats import FORMATTED
 from hal_conformance.ops._matmuls import HUGE, MATMULS, SCALED, WIDE, MatmulSuite, matmul_calls
@@ -92,6 +94,24 @@ class ExpertsSuite(MatmulSuite):
         if draw.dtype is torch.float16 or traits["clamped"] or traits.get("has_shared_gate"):
             return [4, 0, 0.2, 1]
         return [1e5, 0, 1e-2 if traits["quant"] else 1e-5, 1, 100]
+
+    def extremes(self, draw: Draw) -> Extremes:
+        extremes = super().extremes(draw)
+        if "top_k" not in draw.spec.traits():
+            return extremes
+
+        def uneven(weights: Tensor) -> Tensor:
+            return weights * torch.tensor([1, -1, 0, 1 / 16]).repeat(weights.numel())[: weights.numel()].view_as(
+                weights
+            )
+
+        def mostly_dead(ids: Tensor) -> Tensor:
+            return ids.masked_fill(draw.uniform(*ids.shape) < 0.7, -1)
+
+        return extremes | {
+            "routing": {"skewed": self.skew, "mostly dead": partial(change_input, "ids", mostly_dead)},
+            "weights": {"negative, zero and small": partial(change_input, "weights", uneven)},
+        }
 
     def size(self, call: Call, name: str, want: Tensor) -> Tensor:
         is_narrow = call.build.spec.traits()["intermediate_size"] < _FEW_UNITS
@@ -271,7 +291,7 @@ def _many_experts(scope: Scope) -> Variants:
             yield name, spec, {"copies": copies}
 
 
-@check(_OWN, _many_experts, full=True)
+@check(_OWN, if_thorough_or_full(_many_experts))
 def far_experts(draw: Draw) -> Calls:
     """Contiguous weights of more than 2^31 elements, of which the last experts are used."""
     count, copies = draw.spec.num_experts, draw.case.extra["copies"]

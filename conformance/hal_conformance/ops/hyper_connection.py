@@ -1,5 +1,6 @@
 """Hyper-connections."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ from hal_conformance._checks.registry import Calls, Check, check, each
 from hal_conformance._draw import Draw
 from hal_conformance._jobs import Call
 from hal_conformance._picker import Picker
-from hal_conformance._suite import Suite, named, table
-from hal_conformance.ops._matmuls import extreme_sizes, scale_rows
+from hal_conformance._suite import Extremes, Suite, change_input, named, table
+from hal_conformance.ops._matmuls import extreme_sizes, row_bends, scale_rows
 
 _OWN: list[Check] = []
 _SIZES = "hidden_size num_streams"
@@ -37,6 +38,10 @@ class HyperConnectionSuite(Suite):
             **{name: pick.free(name, *values) for name, values in self.constants.items()},
             **pick.options("dtype", "mixes", "final"),
         )
+
+    def extremes(self, draw: Draw) -> Extremes:
+        extremes = {name: row_bends(name, extreme_sizes(draw)) for name in ("streams", "update")}
+        return extremes | {"gains": {"of 0 and 1": partial(change_input, "gains", torch.round)}}
 
     def result_dtype(self, call: Call, name: str) -> torch.dtype:
         return torch.float32 if name == "gains" else super().result_dtype(call, name)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,10 +17,9 @@ from hal_conformance._oracle.compare import Expected
 from hal_conformance._oracle.values import Findings
 from hal_conformance._picker import Picker
 from hal_conformance._scope import Scope
-from hal_conformance._suite import Suite, named, table
+from hal_conformance._suite import Extremes, Suite, named, table
 from hal_conformance.ops._cache import unstored_rows
 from hal_conformance.ops._chosen_keys import judge_sequence, relative_margin
-from hal_conformance.ops.attention import fitted
 
 _OWN: list[Check] = []
 _SIZES = "num_heads head_dim top_k block_size"
@@ -77,6 +77,20 @@ class IndexerSuite(Suite):
 
     def entry_elements(self, spec: Any) -> int:
         return spec.block_size * spec.head_dim
+
+    def extremes(self, draw: Draw) -> Extremes:
+        def not_finite(call: Call) -> None:
+            call.inputs["q"][1::5], call.inputs["q"][2::5, :, 0] = math.nan, math.inf
+
+        scores = partial(partial, with_scores, draw)
+        return {
+            "scores": {
+                "all 0": scores(scores_of=torch.zeros),
+                "negative": scores(scores_of=lambda count: 1 + 30 * draw.uniform(count), sign=-1.0),
+                "just outside a near-tie": scores(scores_of=_needles(draw)),
+            },
+            "queries": {"of NaN and infinity": not_finite},
+        }
 
     def build_reference(self, spec: Any, weights: Tensors) -> Any:
         return _StoreOnly(super().build_reference(spec, weights))
@@ -146,7 +160,7 @@ def _decode_and_prefill(draw: Draw, label: str) -> list[Call]:
     top_k = draw.spec.top_k
     lengths = _lengths(draw, top_k + 1, 3 * top_k, top_k + 40, draw.effort.keys // 4 // draw.spec.tokens_per_candidate)
     prompt = min(draw.fit(40) - 3, lengths[2])
-    return [fitted(draw, [1] * 4, lengths, label), fitted(draw, [prompt, min(3, lengths[1])], lengths[2:0:-1], label)]
+    return [draw.fitted([1] * 4, lengths, label), draw.fitted([prompt, min(3, lengths[1])], lengths[2:0:-1], label)]
 
 
 @check(_OWN, varied(**_SMALL))
@@ -159,8 +173,8 @@ def newest_keys(draw: Draw) -> Calls:
 
     longest = min((spec.top_k + 3) * spec.tokens_per_candidate + spec.block_size, draw.effort.keys)
     lengths = list(range(1, longest + 1))[-draw.fit(70) :]
-    yield with_scores(draw, fitted(draw, [1] * len(lengths), lengths, "rising scores"), rising)
-    yield with_scores(draw, fitted(draw, [len(lengths)], [longest], "rising scores"), rising)
+    yield with_scores(draw, draw.fitted([1] * len(lengths), lengths, "rising scores"), rising)
+    yield with_scores(draw, draw.fitted([len(lengths)], [longest], "rising scores"), rising)
     yield with_scores(draw, draw.call(9, "rising scores"), rising)
 
 
@@ -175,6 +189,14 @@ def near_ties(draw: Draw) -> Calls:
 def fine_scores(draw: Draw) -> Calls:
     """The same in float32, where the choice hangs on bits that 16 do not hold."""
     yield from near_ties(draw)
+
+
+@check(_OWN, unless_light(each("dtype", "per_head", **_SMALL)))
+def small_scores(draw: Draw) -> Calls:
+    """The same near zero, where anything that is added to break ties outweighs the margin."""
+    level, needles = 2.0 ** (-8 if draw.dtype is torch.float16 else -20), _needles(draw)
+    for call in _decode_and_prefill(draw, f"scores of {level:.1g}, just outside a near-tie"):
+        yield with_scores(draw, call, lambda count: level * needles(count))
 
 
 @check(_OWN, each("per_head", **_SMALL))
@@ -201,9 +223,9 @@ def long_context(draw: Draw) -> Calls:
     """Long and short sequences together, so that some splits of the keys are empty or hold all the best."""
     longest = draw.effort.keys - draw.case.index * 7
     lengths = [longest, 1, longest // 4 + 1, 2 ** (longest.bit_length() - 1)]
-    yield fitted(draw, [1] * 4, lengths, "")
-    yield fitted(draw, [draw.fit(20) - 2, 1], [longest // 2, 3], "")
-    call = fitted(draw, [1, 2], [longest, longest // 2], "the best keys last")
+    yield draw.fitted([1] * 4, lengths)
+    yield draw.fitted([draw.fit(20) - 2, 1], [longest // 2, 3])
+    call = draw.fitted([1, 2], [longest, longest // 2], "the best keys last")
     yield with_scores(draw, call, lambda count: 1 + (torch.arange(count) >= count - draw.spec.top_k).float())
 
 
@@ -218,12 +240,12 @@ def real_top_k(draw: Draw) -> Calls:
     """Real models' top_k and groups, from one candidate fewer than is chosen to several times as many."""
     full = draw.spec.top_k * draw.spec.tokens_per_candidate
     lengths = [full - 1, full, full + 1, full + draw.spec.tokens_per_candidate, 4 * full + 77]
-    yield fitted(draw, [1] * 5, lengths, "")
-    yield fitted(draw, [9, 3], [full + 5, 2 * full], "")
-    yield with_scores(draw, fitted(draw, [1, 2], [4 * full, 2 * full], "needles"), _needles(draw))
+    yield draw.fitted([1] * 5, lengths)
+    yield draw.fitted([9, 3], [full + 5, 2 * full])
+    yield with_scores(draw, draw.fitted([1, 2], [4 * full, 2 * full], "needles"), _needles(draw))
 
 
 @check(_OWN, if_thorough(each(**_SMALL)))
 def very_long_context(draw: Draw) -> Calls:
     """More keys than 16 bits can count, and in one bin of a radix selection than its buffer holds."""
-    yield with_scores(draw, fitted(draw, [1, 1], [66_000 * draw.spec.pool_ratio, 2], "needles"), _needles(draw))
+    yield with_scores(draw, draw.fitted([1, 1], [66_000 * draw.spec.pool_ratio, 2], "needles"), _needles(draw))

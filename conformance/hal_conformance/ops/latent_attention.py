@@ -13,12 +13,13 @@ from hal_conformance._draw import Draw
 from hal_conformance._jobs import Call, Tensors
 from hal_conformance._picker import Picker
 from hal_conformance._scope import Scope
-from hal_conformance._suite import table
+from hal_conformance._suite import Extremes, table
 from hal_conformance.ops._cache_codes import clear_ties, in_each_cache, in_float_cache
 from hal_conformance.ops._latent_cache import LATENT_CACHED, SIZES, LatentCacheSuite, pick_latent_attention
 from hal_conformance.ops._later_options import each_use
 from hal_conformance.ops._log_sum_exp import LogSumExpComparer
-from hal_conformance.ops.attention import EXTREME_SCORES, NEEDLE_SCORE, fitted
+from hal_conformance.ops._scores import EXTREME_SCORES, extreme_sinks, poison_unseen, score_bends, set_last
+from hal_conformance.ops.attention import NEEDLE_SCORE
 
 _OWN: list[Check] = []
 _THIN: dict[str, Any] = {"num_heads": 2, "latent_dim": 16, "rotary_dim": 8, "head_dim": 8, "value_dim": 8}
@@ -70,6 +71,32 @@ class LatentAttentionSuite(LogSumExpComparer, LatentCacheSuite):
         inputs = super().inputs(draw, tokens, source)
         _clear_ties(draw.spec, inputs["rows"])
         return inputs
+
+    def extremes(self, draw: Draw) -> Extremes:
+        spec, sample = draw.spec, draw.sample
+
+        def set_keys(call: Call, cached: float, new: float) -> None:
+            rows = torch.cat(list(sample.decoded(call.pools).values()), -1)
+            set_last(rows, cached)
+            set_last(call.inputs["rows"], new)
+            call.pools = sample.encoded(rows)
+            _clear_ties(spec, call.inputs["rows"])
+
+        def large_latents(call: Call) -> None:
+            """With queries that are as much smaller, or only the rounding of scores would show."""
+            factor = 64 if draw.dtype is torch.float16 else 2**30
+            for tensor in (call.pools["latent"], call.inputs["rows"][:, : spec.latent_dim]):
+                tensor.mul_(factor)
+            call.inputs["q"][..., : spec.query_dim - spec.rotary_dim] /= factor
+
+        extreme_sinks(draw)
+        extremes: Extremes = {} if spec.cache_dtype else {"latents": {"large": large_latents}}
+        if spec.bare or spec.rotary_dim:  # or no dimension of a row reaches the scores alone
+            extremes["scores"] = score_bends(draw, spec.scale or spec.query_dim**-0.5, set_keys)
+        return extremes or {"q": super().extremes(draw)["q"]}
+
+    def poison(self, draw: Draw, call: Call) -> None:
+        poison_unseen(call, draw.spec, call.inputs.get("indices"))
 
 
 SUITE = LatentAttentionSuite()
@@ -125,9 +152,9 @@ def mask_edges(draw: Draw) -> Calls:
     """Each query singles out a row just inside or outside its mask, or on a block's edge."""
     size = min(draw.spec.block_size, draw.effort.keys // 2)
     lengths = [size, size + 1, 2 * size - 1, 1, 2 * size]
-    yield aim(draw, fitted(draw, [1] * len(lengths), lengths, "aimed queries"))
+    yield aim(draw, draw.fitted([1] * len(lengths), lengths, "aimed queries"))
     prompt = max(draw.fit(80) - 7, 1)
-    yield aim(draw, fitted(draw, [2, prompt, 1, 4], [5, prompt, 40, size + 35], "aimed queries"))
+    yield aim(draw, draw.fitted([2, prompt, 1, 4], [5, prompt, 40, size + 35], "aimed queries"))
 
 
 @check(_OWN, each_use)
@@ -137,9 +164,9 @@ def later_options(draw: Draw) -> Calls:
     yield from draw.calls(9)
     reach = min(spec.window or max(spec.pool_ratio, spec.top_k or 0), draw.effort.keys // 4)
     lengths = [reach, reach + 1, 2 * reach - 1, min(3 * reach + spec.block_size + 35, draw.effort.keys), 1]
-    yield aim(draw, fitted(draw, [1] * len(lengths), lengths, "aimed queries"))
+    yield aim(draw, draw.fitted([1] * len(lengths), lengths, "aimed queries"))
     prompt = max(draw.fit(50) - 4, 1)
-    yield aim(draw, fitted(draw, [3, prompt, 1], [reach + 2, prompt + 37, 70], "aimed queries"))
+    yield aim(draw, draw.fitted([3, prompt, 1], [reach + 2, prompt + 37, 70], "aimed queries"))
     if spec.top_k:
         call = draw.call(6, "no index in every other row")
         call.inputs["indices"][::2] = -1
@@ -150,8 +177,8 @@ def later_options(draw: Draw) -> Calls:
 def both_forms(draw: Draw) -> Calls:
     """Prompts long enough to pay for expanding the rows, fresh and continued, beside tokens that are not."""
     prompt = max(draw.fit(300) - 3, 1)
-    yield fitted(draw, [prompt], [prompt], "a fresh prompt")
-    yield aim(draw, fitted(draw, [1, prompt, 2], [90, prompt + draw.effort.keys // 4, 33], "aimed queries"))
+    yield draw.fitted([prompt], [prompt], "a fresh prompt")
+    yield aim(draw, draw.fitted([1, prompt, 2], [90, prompt + draw.effort.keys // 4, 33], "aimed queries"))
 
 
 @check(_OWN, each("dtype", "has_sinks", returns_lse=True, **_THIN))
@@ -159,8 +186,8 @@ def long_context(draw: Draw) -> Calls:
     """Long and short sequences together, so that some splits of the keys are empty."""
     longest = draw.effort.keys - draw.case.index * 7
     lengths = [longest, 1, longest // 4 + 1, 2 ** (longest.bit_length() - 1)]
-    yield aim(draw, fitted(draw, [1] * 4, lengths, "aimed queries"))
-    yield fitted(draw, [max(draw.fit(20) - 2, 1), 1], [longest // 2, 3], "")
+    yield aim(draw, draw.fitted([1] * 4, lengths, "aimed queries"))
+    yield draw.fitted([max(draw.fit(20) - 2, 1), 1], [longest // 2, 3])
 
 
 def _dense_and_sparse(scope: Scope) -> Variants:
@@ -176,7 +203,7 @@ def _dense_and_sparse(scope: Scope) -> Variants:
 @check(_OWN, if_thorough(_dense_and_sparse))
 def very_long_context(draw: Draw) -> Calls:
     """More keys than 16 bits can count, and as many chosen as real models have."""
-    call = fitted(draw, [1, 2], [66_000, 3000], "aimed queries")
+    call = draw.fitted([1, 2], [66_000, 3000], "aimed queries")
     if draw.spec.top_k:
         call.inputs["indices"][0] = 65_999 - torch.arange(draw.spec.top_k) * (65_999 // draw.spec.top_k)
     yield aim(draw, call)
@@ -186,12 +213,11 @@ def very_long_context(draw: Draw) -> Calls:
 def extreme_scores(draw: Draw) -> Calls:
     """Scores and sinks far above and below what an exponential can hold."""
     spec = draw.spec
-    if spec.has_sinks:
-        draw.weights["sinks"].copy_(torch.tensor([-200.0, 1.0, 200.0, -1e30]).repeat(spec.num_heads)[: spec.num_heads])
+    extreme_sinks(draw)
     root = math.sqrt(EXTREME_SCORES[draw.dtype] / (spec.scale or spec.query_dim**-0.5))
     root = min(root, 240.0) if draw.dtype is torch.float16 else root
     for queries, keys in (([1, 1, 1], [70, 3, 33]), ([6, 3], [6, 40])):
-        call = fitted(draw, queries, keys, "all scores of a row equal, and huge or hugely negative")
+        call = draw.fitted(queries, keys, "all scores of a row equal, and huge or hugely negative")
         # One non-zero dimension makes the scores equal however a kernel sums and rounds them.
         last_part = list(spec._widths)[-1]
         for tensor in (call.pools[last_part], call.inputs["rows"][:, -spec._widths[last_part] :], call.inputs["q"]):
@@ -206,7 +232,7 @@ def value_accumulation(draw: Draw) -> Calls:
     size, level = draw.spec.latent_dim, 3000 if draw.dtype is torch.float16 else 1e15
     columns = (level * (1 - draw.uniform(size) / 2)).to(draw.dtype)
     for queries in ([1], [3]):
-        call = fitted(draw, queries, [draw.effort.keys], "q = 0 and constant latents")
+        call = draw.fitted(queries, [draw.effort.keys], "q = 0 and constant latents")
         call.inputs["q"].zero_()
         for tensor in (call.pools["latent"], call.inputs["rows"][:, :size]):
             tensor.mul_(0).add_(columns)
@@ -218,7 +244,7 @@ def shared_blocks(draw: Draw) -> Calls:
     """Sequences that share the blocks of a common prefix."""
     size = draw.spec.block_size
     for queries in ([1, 1, 1], [2, 1, 3]):
-        call = fitted(draw, queries, [2 * size + 3, size + 4, 2 * size + 5], "a shared first block")
+        call = draw.fitted(queries, [2 * size + 3, size + 4, 2 * size + 5], "a shared first block")
         assert call.sequences and call.sequences.tables
         for blocks in call.sequences.tables:
             blocks[0] = call.sequences.tables[0][0]
@@ -228,7 +254,7 @@ def shared_blocks(draw: Draw) -> Calls:
 @check(_OWN, if_thorough(each(**_THIN)))
 def every_length(draw: Draw) -> Calls:
     """Decoding at every length, so that the last key meets each place in a block or tile."""
-    yield aim(draw, fitted(draw, [1] * 131, list(range(1, 132)), "aimed queries"))
+    yield aim(draw, draw.fitted([1] * 131, list(range(1, 132)), "aimed queries"))
 
 
 @check(_OWN, in_each_cache)

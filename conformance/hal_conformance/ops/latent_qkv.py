@@ -16,14 +16,14 @@ from hal_conformance._jobs import Call
 from hal_conformance._oracle.compare import Expected
 from hal_conformance._picker import Picker
 from hal_conformance._scope import Scope
-from hal_conformance._suite import table
+from hal_conformance._suite import Extremes, table
 from hal_conformance._tolerances import tolerance
 from hal_conformance.ops._cache_codes import in_each_cache, in_float_cache
 from hal_conformance.ops._formats import FORMATTED
 from hal_conformance.ops._latent_cache import LATENT_CACHED, SIZES, LatentCacheSuite, pick_latent_attention
-from hal_conformance.ops._matmuls import MATMULS, MatmulSuite, extreme_sizes, scale_rows
+from hal_conformance.ops._matmuls import MATMULS, MatmulSuite, extreme_sizes, row_bends, scale_rows
 from hal_conformance.ops._quant import pick_columns, pick_quant, room_for_format
-from hal_conformance.ops._rope import ROPE_CONSTANTS, pick_scaling
+from hal_conformance.ops._rope import ROPE_CONSTANTS, pick_scaling, position_extremes
 
 _OWN: list[Check] = []
 _SIZES = f"{SIZES} hidden_size query_rank"
@@ -74,6 +74,10 @@ class LatentQKVSuite(LatentCacheSuite, MatmulSuite):
 
     def shaping_traits(self, spec: Any) -> set[str]:
         return super().shaping_traits(spec) | {"projected", "returns_query_latent", "rope"}
+
+    def extremes(self, draw: Draw) -> Extremes:
+        rows = {"kv": row_bends("kv", self.row_sizes(draw))} if draw.spec.projected else {}
+        return super().extremes(draw) | rows | position_extremes(draw.spec.rope)
 
     def allowed(self, call: Call, name: str, expected: Expected) -> Tensor:
         allowed, spec = super().allowed(call, name, expected), call.build.spec

@@ -8,8 +8,8 @@ import hal
 from hal_conformance._checks.registry import Calls, Check, check, each
 from hal_conformance._draw import Draw
 from hal_conformance._picker import Picker, first
-from hal_conformance._suite import named, table
-from hal_conformance.ops._recurrent import RECURRENT, SMALL, STATE_OPTIONS, RecurrentSuite
+from hal_conformance._suite import Extremes, named, table
+from hal_conformance.ops._recurrent import RECURRENT, SMALL, STATE_OPTIONS, RecurrentSuite, gate_bends, size_bends
 
 _OWN: list[Check] = []
 _SIZES = "num_groups num_heads state_size head_dim conv_size"
@@ -40,6 +40,9 @@ class Mamba2Suite(RecurrentSuite):
             conv_size=pick.size("conv_size", 4),
             **pick.options(*STATE_OPTIONS),
         )
+
+    def extremes(self, draw: Draw) -> Extremes:
+        return {"dt": gate_bends("dt", 100, -30, spike=200), "xbc": size_bends("xbc", 0, 1 / 64)}
 
     def room_for(self, trait: str, value: Any) -> dict[str, Any]:
         return {"num_groups": {"num_heads": value}, "num_heads": {"num_groups": 1}}.get(trait, {})

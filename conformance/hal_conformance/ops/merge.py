@@ -1,14 +1,16 @@
 """The merge of two parts of an attention."""
 
 import math
+from functools import partial
 
 import torch
 
 import hal
 from hal_conformance._checks.registry import Calls, Check, check, each
 from hal_conformance._draw import Draw
+from hal_conformance._jobs import Call
 from hal_conformance._picker import Picker
-from hal_conformance._suite import Suite, named, table
+from hal_conformance._suite import Extremes, Suite, change_input, named, table
 from hal_conformance.ops._log_sum_exp import LogSumExpComparer
 
 _OWN: list[Check] = []
@@ -24,6 +26,24 @@ class MergeSuite(LogSumExpComparer, Suite):
 
     def make_spec(self, pick: Picker) -> hal.MergeSpec:
         return hal.MergeSpec(pick.size("num_heads", 3), pick.size("value_dim", 32), pick.option("dtype"))
+
+    def extremes(self, draw: Draw) -> Extremes:
+        def empty(part: str, call: Call) -> None:
+            call.inputs[f"lse{part}"].view(-1)[::2] = -math.inf
+            call.inputs[f"out{part}"].flatten(0, 1)[::2] = math.nan
+
+        def large(call: Call) -> None:
+            for name in ("out1", "out2"):
+                call.inputs[name] *= 8000 if draw.dtype is torch.float16 else 1e12
+
+        extremes: Extremes = {"outs": {"large": large}}
+        for part in "12":
+            extremes[f"part {part}"] = {
+                "120 up": partial(change_input, f"lse{part}", lambda lse: lse + 120),
+                "120 down": partial(change_input, f"lse{part}", lambda lse: lse - 120),
+                "often empty": partial(empty, part),
+            }
+        return extremes
 
 
 SUITE = MergeSuite()

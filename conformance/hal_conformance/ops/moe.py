@@ -18,7 +18,7 @@ from hal_conformance._checks.registry import (
 from hal_conformance._draw import Draw
 from hal_conformance._jobs import Build, Call, Tensors
 from hal_conformance._picker import Picker
-from hal_conformance._suite import table
+from hal_conformance._suite import Extremes, table
 from hal_conformance.ops._choices import clear_rows
 from hal_conformance.ops._formats import FORMATTED
 from hal_conformance.ops._matmuls import MATMULS, WIDE
@@ -84,6 +84,12 @@ class MoESuite(ExpertsSuite):
         inputs = draw.sample.inputs(tokens + min(3 * tokens, 64) + 4, source)
         kept = (~clear_rows(draw.spec, draw.weights, inputs)).int().argsort(stable=True)[:tokens]
         return {name: value[kept] for name, value in inputs.items()}
+
+    def extremes(self, draw: Draw) -> Extremes:
+        extremes = super().extremes(draw)
+        if "logits" not in draw.sample.inputs(0, draw.source(-1 - draw.case.index % 2)):
+            return extremes
+        return {"x": extremes["x"], "logits": {"plus 100": _ROUTER.extremes(draw)["logits"]["plus 100"]}}
 
     def judged_rows(self, call: Call) -> Tensor:
         return super().judged_rows(call) & clear_rows(call.build.spec, call.build.weights, call.inputs)

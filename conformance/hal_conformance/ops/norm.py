@@ -1,12 +1,14 @@
 """RMSNorm."""
 
+from functools import partial
+
 import hal
 from hal_conformance._checks.registry import Calls, Check, Variants, check, each
 from hal_conformance._draw import Draw
 from hal_conformance._picker import Picker
 from hal_conformance._scope import Scope
-from hal_conformance._suite import Suite, named, table
-from hal_conformance.ops._matmuls import extreme_sizes, scale_rows
+from hal_conformance._suite import Extremes, Suite, change_input, named, table
+from hal_conformance.ops._matmuls import extreme_sizes, row_bends, scale_rows
 
 _OWN: list[Check] = []
 
@@ -23,6 +25,13 @@ class NormSuite(Suite):
         options |= pick.options("num_groups", *(("gate_activation", "gate_first") if options["gated"] else ()))
         size = pick.size("size", 48, lambda size: size % options["num_groups"] == 0)
         return hal.NormSpec(size=size, eps=pick.free("eps", 1e-6, 1e-5, 1e-2), **options)
+
+    def extremes(self, draw: Draw) -> Extremes:
+        extremes = {name: row_bends(name, extreme_sizes(draw)) for name in ("x", "residual")}
+        if draw.spec.gated:
+            # Only downwards: a huge row that is gated first has no room to grow in float16.
+            extremes["gate"] = {"down to -150": partial(change_input, "gate", lambda gate: gate.minimum(50 * gate))}
+        return extremes
 
 
 SUITE = NormSuite()

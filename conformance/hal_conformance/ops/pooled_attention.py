@@ -10,8 +10,9 @@ from hal_conformance._draw import Draw
 from hal_conformance._jobs import Call, Tensors
 from hal_conformance._oracle.compare import Expected
 from hal_conformance._picker import Picker
-from hal_conformance._suite import Suite, named, table
+from hal_conformance._suite import Extremes, Suite, named, table
 from hal_conformance._tolerances import tolerance
+from hal_conformance.ops._scores import extreme_sinks, poison_unseen, score_bends, set_last
 
 _OWN: list[Check] = []
 _SIZES = "num_heads latent_dim window pool_ratio block_size"
@@ -64,6 +65,23 @@ class PooledAttentionSuite(Suite):
                 codes["latent_scale"].fill_(2**-5)
             inputs[name] = window.decoded(codes)["latent"].to(draw.dtype)
         return inputs
+
+    def extremes(self, draw: Draw) -> Extremes:
+        """The pooled rows score as cached keys do, and the window's as new ones."""
+        if draw.spec.cache_dtype:
+            return {"q": super().extremes(draw)["q"]}
+
+        def set_keys(call: Call, pooled: float, window: float) -> None:
+            for rows, part, value in (("rows", "window", window), ("pooled_rows", "pooled", pooled)):
+                set_last(call.inputs[rows], value)
+                set_last(call.pools[f"{part}_latent"], value)
+
+        extreme_sinks(draw)
+        return {"scores": score_bends(draw, draw.spec.scale or draw.spec.latent_dim**-0.5, set_keys)}
+
+    def poison(self, draw: Draw, call: Call) -> None:
+        poison_unseen(call, draw.spec.window_attention, None, "window")
+        poison_unseen(call, draw.spec.pooled_attention, call.inputs.get("indices"), "pooled")
 
     def allowed_in_pool(self, call: Call, name: str, want: Tensor, expected: Expected) -> Tensor:
         allowed = super().allowed_in_pool(call, name, want, expected)

@@ -1,6 +1,7 @@
 """Pooling and its tails."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,9 +13,9 @@ from hal_conformance._jobs import Call, Outcome, Sequences, Tensors
 from hal_conformance._oracle.compare import Expected
 from hal_conformance._oracle.values import Findings, compare_values, extent
 from hal_conformance._picker import Picker
-from hal_conformance._suite import Suite, named, table
+from hal_conformance._suite import Extremes, Suite, named, table
 from hal_conformance._tolerances import tolerance
-from hal_conformance.ops._rope import ROPE_CONSTANTS, pick_scaling
+from hal_conformance.ops._rope import ROPE_CONSTANTS, pick_scaling, position_extremes
 
 _OWN: list[Check] = []
 _SIZES = "head_dim pool_ratio rotary_dim"
@@ -62,6 +63,26 @@ class PoolingSuite(Suite):
         for slot, new, length in zip(sequences.state_slots or (), sequences.query_lens, sequences.kv_lens, strict=True):
             pools["tail"][slot, length - new :] = math.nan
         return pools
+
+    def extremes(self, draw: Draw) -> Extremes:
+        width = draw.spec.width
+
+        def scaled(factor: float, call: Call) -> None:
+            call.inputs["values"] *= factor
+            call.pools["tail"][..., :width] *= factor
+
+        def moved(cached: float, new: float, call: Call) -> None:
+            call.inputs["gates"] += new
+            call.pools["tail"][..., width:] += cached
+
+        large = 4000 if draw.dtype is torch.float16 else 1e12
+        extremes: Extremes = {"values": {"of zero": partial(scaled, 0), "large": partial(scaled, large)}}
+        if draw.spec.gated:
+            moves = ((100, 100), (-120, -120), (100, -120))
+            extremes["gates"] = {
+                f"moved by {old} in the tail and {new}": partial(moved, old, new) for old, new in moves
+            }
+        return extremes | position_extremes(draw.spec.rope)
 
     def result_dtype(self, call: Call, name: str) -> torch.dtype:
         return torch.int64 if name == "slots" else super().result_dtype(call, name)

@@ -23,7 +23,7 @@ from hal_conformance._jobs import Call
 from hal_conformance._oracle.compare import Expected
 from hal_conformance._picker import Picker, first
 from hal_conformance._scope import Scope
-from hal_conformance._suite import table
+from hal_conformance._suite import Extremes, table
 from hal_conformance._tolerances import tolerance
 from hal_conformance.ops._cache import CACHED, HEADS, SMALL, CacheSuite, pick_attention
 from hal_conformance.ops._cache_codes import in_float_cache
@@ -31,7 +31,7 @@ from hal_conformance.ops._formats import FORMATTED
 from hal_conformance.ops._later_options import each_use
 from hal_conformance.ops._matmuls import MATMULS, MatmulSuite
 from hal_conformance.ops._quant import pick_columns, pick_quant, room_for_format
-from hal_conformance.ops._rope import ROPE_CONSTANTS, pick_scaling
+from hal_conformance.ops._rope import ROPE_CONSTANTS, pick_scaling, position_extremes
 
 _OWN: list[Check] = []
 _LATER = ("value_dim", "norms_values", "keys_as_values", "temperature", "rope_scaling")
@@ -101,6 +101,9 @@ class QKVSuite(CacheSuite, MatmulSuite):
         return (super().shaping_traits(spec) | {"projected", "output_gate", "rope", "mrope", "keys_as_values"}) - {
             "rotary_dim"
         }
+
+    def extremes(self, draw: Draw) -> Extremes:
+        return super().extremes(draw) | position_extremes(draw.spec.rope)
 
     def allowed(self, call: Call, name: str, expected: Expected) -> Tensor:
         allowed = super().allowed(call, name, expected)

@@ -1,20 +1,21 @@
 """Routing, in a router and inside a fused MoE layer."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import hal
-from hal_conformance._checks.registry import Calls, Check, Variants, check, each
+from hal_conformance._checks.registry import Calls, Check, Variants, check, each, unless_light
 from hal_conformance._draw import Draw
 from hal_conformance._jobs import Call, Outcome
 from hal_conformance._oracle.compare import Expected
 from hal_conformance._oracle.values import Findings, compare_values, extent
 from hal_conformance._picker import Picker, first
 from hal_conformance._scope import Scope
-from hal_conformance._suite import Suite, table
+from hal_conformance._suite import Extremes, Suite, change_input, table
 from hal_conformance._tolerances import tolerance
 from hal_conformance.ops._choices import allowed_choices, scores_of, weights_for
 
@@ -23,6 +24,7 @@ _OWN: list[Check] = []
 SIZES = "num_experts top_k num_groups top_groups"
 CHOOSES = {"hashed": False}
 _BIASED = {"has_selection_bias": True}
+_JUST_OUTSIDE = 2.2  # margins between two scores, each of which may move by one
 SMALL = {"num_experts": 20, "top_k": 3, "hidden_size": 16, "intermediate_size": 8}
 
 
@@ -73,6 +75,22 @@ class RouterSuite(Suite):
             case "experts_per_group":
                 return {"num_experts": value, "grouped": False, "top_k": 1}
         return {}
+
+    def extremes(self, draw: Draw) -> Extremes:
+        def masked(logits: Tensor) -> Tensor:
+            logits[:, 1 : max(1, logits.shape[1] - _router(draw).top_k) : 2] = -math.inf
+            return logits
+
+        bend = partial(partial, change_input, "logits")
+        return {
+            "spread": {"times 25": bend(lambda logits: logits * 25), "of whole numbers": bend(torch.round)},
+            "logits": {
+                "plus 100": bend(lambda logits: logits + 100),
+                "minus 20": bend(lambda logits: logits - 20),
+                "minus 300": bend(lambda logits: logits - 300),
+            },
+            "experts": {"masked with -inf": bend(masked)},
+        }
 
     def result_dtype(self, call: Call, name: str) -> torch.dtype:
         return torch.int32 if name == "ids" else torch.float32
@@ -182,6 +200,43 @@ def fine_logits(draw: Draw) -> Calls:
     for call in _logit_calls(draw, 8, "logits of -4 plus thousandths"):
         ranks = draw.uniform(*call.inputs["logits"].shape).argsort(1)
         call.inputs["logits"] = -4 - (ranks * 5e-4)
+        yield call
+
+
+def _ladders(count: int, top_k: int) -> Tensor:
+    """Rows of ranks. In two, the last one chosen and the first one left have ids as far apart as can be."""
+    rolled = (torch.arange(count) + top_k) % count
+    return torch.stack([rolled, rolled.flip(0), torch.arange(count), torch.arange(count).flip(0)])
+
+
+def _near_tie_specs(scope: Scope) -> Variants:
+    for sizes in (SMALL, SMALL | {"num_experts": 256, "top_k": 8})[: 2 if scope.claims.op == "router" else 1]:
+        for name, spec, extra in each("scoring", "has_selection_bias", "grouped", needs=CHOOSES, **sizes)(scope):
+            yield f"{sizes['num_experts']},{name}", spec, extra
+
+
+@check(ROUTING, unless_light(_near_tie_specs))
+def near_ties(draw: Draw) -> Calls:
+    """Each score lies just outside the margin of the next, among large scores and small ones, so any nudge shows."""
+    router, gap = _router(draw), _JUST_OUTSIDE * tolerance("near-tie")
+    shuffled = draw.uniform(2, router.num_experts).argsort(1)
+    ranks = torch.cat([_ladders(router.num_experts, router.top_k), shuffled])
+    if router.has_selection_bias:
+        draw.weights["selection_bias"].zero_()
+    # A layer's result with far smaller weights would underflow float16.
+    for level in (1.0, -5.0, -12.0)[: 3 if draw.spec.op == "router" or router.renormalize else 2]:
+        probe = torch.full((1, router.num_experts), level)
+        probe[0, -1] -= 0.01
+        first, last = scores_of(router, probe)[0, [0, -1]].log()
+        step = gap * 0.01 / max(float(first - last), 1e-4)
+        for call in _logit_calls(draw, len(ranks), f"logits of {level}, in steps just outside a near-tie"):
+            call.inputs["logits"] = (level - step * ranks).repeat(call.tokens, 1)[: call.tokens]
+            yield call
+    for ladder in ranks[:2] if router.has_selection_bias else ():
+        other, score = draw.other(), float(scores_of(router, torch.full((1, router.num_experts), -2.0))[0, 0])
+        other.weights["selection_bias"].copy_(0.1 - gap * (score + 0.1) * ladder)
+        call = other.call(2, "equal logits, and a bias in steps just outside a near-tie", source="logits")
+        call.inputs["logits"].fill_(-2)
         yield call
 
 

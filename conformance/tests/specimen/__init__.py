@@ -51,6 +51,7 @@ class SpecimenPlugin(Plugin):
                 limits["out_features"] = Limit(maximum=dense.WIDEST)
             if kernel is dense.Norm and planted.bug("impossible-limits"):
                 limits["size"] = Limit(minimum=9, maximum=15, multiple_of=8)
+            claims["finite_slots"] = planted.settings.get("finite_slots", "seen")
             claims["batch_invariant"] = kernel in (attention.Attention, dense.Norm)
             offers.append(kernel.declare("sample", limits, **claims))
         if planted.settings.get("indexer") or str(planted.settings.get("fault")).startswith("index-"):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from hal.vendor import AttentionKernel, DeltaNetKernel, QKVKernel, is_capturing, launch
 from specimen.cache import decode, encode, scales_of
-from specimen.planted import bug, dot, narrow, stage, stored, style
+from specimen.planted import bug, dot, loses_race, narrow, stage, stored, style
 
 _plans, _frequencies = {}, {}
 
@@ -77,6 +77,9 @@ class Attention(AttentionKernel):
                 blocks = blocks % -(-(2**31) // cache.k.stride(0))
             pools = zip((cache.k, cache.v), scales_of(cache), strict=True)
             k, v = (decode(*pool, (blocks, index % size), q.dtype) for pool in pools)
+            if not bug("keys-behind-the-window-times-zero") and not bug("unused-slots-times-zero"):
+                oldest = length - (rows.stop - rows.start) + 1 - (spec.window or length + 1)
+                k, v = (x.masked_fill((index < oldest)[:, None, None], 0) for x in (k, v))
             k, v = (x[:, heads // group % spec.num_kv_heads] for x in (k, v))
             seen = self.visible(index, rows.stop - rows.start, length)
             if bug("block-zero-taken-as-absent"):
@@ -86,6 +89,8 @@ class Attention(AttentionKernel):
                 split = 256
             result = self.attend(*(x.float().transpose(0, 1) for x in (q[rows], k, v)), seen, split)
             out[rows] = narrow(result, q.dtype).transpose(0, 1)
+        if bug("token-and-head-in-16-bits"):
+            out.flatten(0, 1)[2**16 :] = 0
         return out
 
     def visible(self, index, count, length):
@@ -116,6 +121,13 @@ class Attention(AttentionKernel):
             naive = ((2 * capped).exp() - 1) / ((2 * capped).exp() + 1)
             scores = stage(spec.softcap * (naive if bug("tanh-overflows") else capped.tanh()), dtype)
         scores = scores.masked_fill(~seen, -1e4 if bug("mask-is-minus-10000") else -torch.inf)
+        if bug("masked-tile-leaves-maximum-at-zero") and len(seen) > 64:
+            # Each tile of queries skips the tiles of keys that none of them sees. This one's other rows see it.
+            tiles = F.pad(seen, (0, -seen.shape[1] % 64)).unflatten(1, (-1, 64)).any(2)
+            is_masked = (~tiles & tiles[:64].any(0))[:64].any(1)
+            scores[:, :64][(scores[:, :64].amax(2) < -104) & is_masked] = -torch.inf
+        if bug("split-read-before-it-is-written") and len(seen) == 1 and k.shape[1] > 256 and loses_race():
+            scores[..., 128:256] = -torch.inf
         parts = [self.part(s, values) for s, values in zip(scores.split(split, 2), v.split(split, 1), strict=True)]
         if spec.has_sinks:
             sink = self.tensors["sinks"][:, None, None].expand(parts[0][1].shape)

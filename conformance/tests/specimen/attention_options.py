@@ -27,6 +27,8 @@ class Attention(attention.Attention):
             read = seen.flatten(0, 1).any(0)
             if bug("later-keys-behind-times-zero"):  # from the start of the first block that is needed
                 read = index >= read.int().argmax() // size * size
+            if bug("later-unchosen-keys-times-zero") and indices is not None and not spec.frees_blocks:
+                read = index >= 0
             place = batch.block_table[sequence, index // size].long().clamp(min=0), index % size
             k, v = (
                 pool[place].float().where(read[:, None, None], 0)[:, heads].transpose(0, 1)

@@ -188,6 +188,17 @@ table-ends-at-2-to-the-19         qkv/sample/far-positions         positions up 
 weights-through-float16           linear/sample/small-weights      about 1e-7
 """)
 
+# Kinds that an outside review planted, and that the default tier once missed.
+ONCE_MISSED = _table("""
+masked-tile-leaves-maximum-at-zero  attention/sample/crossed-extremes   scores hugely negative
+token-and-head-in-16-bits           attention/sample/large-products/lopsided,2  all zero
+workspace-of-2-to-the-22-elements   experts/sample/large-products/lopsided,3    all zero
+split-read-before-it-is-written     attention/sample/many-launches      suspect a race
+ties-broken-by-a-nudge              router/sample/near-ties             no near-tie
+keys-behind-the-window-times-zero   attention/sample/unused-memory      NaN comes from
+expert-offset-overflows             experts/sample/far-experts          all zero
+""")
+
 # For these, the specimen takes the later weight formats too.
 IN_FORMATS = _table("""
 high-nibble-first                 linear/sample/formats/mxfp4      elements are wrong
@@ -256,6 +267,7 @@ index-local-block-from-length     indexer/sample/values              among them
 index-padding-rows-unwritten      indexer/sample/padding             a padding row holds 0
 index-slot-minus-one-wraps        indexer/sample/unstored-rows       changed where the batch writes nothing
 index-pooled-slot-divided         indexer/sample/unstored-rows       cache.k
+index-ties-broken-by-a-nudge      indexer/sample/small-scores        no near-tie
 index-graph-width-frozen          indexer/sample/graph-replay        replay
 """)
 
@@ -276,6 +288,9 @@ pooled-row-seen-early             pooled_attention/sample/both-edges      q of z
 pooled-row-seen-late              pooled_attention/sample/both-edges      q of zero
 pooled-sink-twice                 pooled_attention/sample/both-edges      q of zero
 pooled-merge-without-max          pooled_attention/sample/unequal-parts   NaN comes from
+pooled-rows-behind-the-window-times-zero  pooled_attention/sample/unused-memory  NaN comes from
+hyper-row-and-column-in-22-bits   hyper_connection/sample/large-products  all zero
+hyper-sum-misses-a-barrier        hyper_connection/sample/many-launches   suspect a race
 hyper-mixing-transposed           hyper_connection/sample/values          elements are wrong
 hyper-post-scale-fixed            hyper_connection/sample/interleaved     gains[
 hyper-squares-in-16-bits          hyper_connection/sample/stream-magnitudes/float16*  out[
@@ -306,6 +321,7 @@ commit-wraps-a-negative-slot      mamba2/sample/negative-slots     changed where
 save-length-taken-as-relative     mamba2/sample/saved-states       short prompts
 save-rounded-to-a-chunk           deltanet/sample/saved-states     state.recurrent
 save-takes-the-last-inputs        mamba2/sample/saved-states       state.conv
+state-update-lost-in-a-race       mamba2/sample/many-launches      suspect a race
 sigmoid-gate-taken-as-silu        norm/sample/magnitudes           elements are wrong
 first-gate-applied-last           norm/sample/magnitudes           elements are wrong
 residual-returned-gated           norm/sample/magnitudes           residual[
@@ -316,6 +332,7 @@ groups-share-one-mean             norm/sample/uneven-groups        elements are 
 IN_LATER_OPTIONS = _table("""
 later-out-left-unwritten             attention/later/given-out                    NaN comes from
 later-keys-behind-times-zero         attention/later/later-options/freed,*        NaN comes from
+later-unchosen-keys-times-zero       attention/later/unused-memory/chosen         NaN comes from
 later-values-cut-to-key-size         attention/later/later-options/wide-values,*  all zero
 later-scale-by-value-size            attention/later/later-options/narrow-values,*  out[
 later-heads-end-at-256               attention/later/wide-heads                   out[
@@ -355,6 +372,9 @@ latent-sum-in-16-bits                 latent_attention/sample/value-accumulation
 latent-fp8-scale-shared               latent_attention/sample/cache-codes/fp8,*      out[
 latent-one-int8-scale-for-both-parts  latent_attention/sample/cache-codes/int8,*     cache.
 latent-slot-minus-one-wraps           latent_attention/sample/unstored-rows          changed where the batch
+latent-masked-tile-leaves-maximum-at-zero  latent_attention/sample/crossed-extremes  query_lens=[88]
+latent-unchosen-rows-times-zero       latent_attention/sample/unused-memory/sparse   NaN comes from
+latent-cache-offset-overflows         latent_attention/sample/far-blocks             past element 2^31
 latent-pairs-always-halves            latent_qkv/sample/positions/adjacent,*         elements are wrong
 latent-rotates-first-elements         latent_qkv/sample/positions                    elements are wrong
 latent-frequencies-of-whole-head      latent_qkv/sample/positions                    elements are wrong
@@ -365,10 +385,12 @@ latent-norm-spans-rotary-part         latent_qkv/sample/row-sizes               
 latent-eps-fixed                      latent_qkv/sample/values                       cache.latent
 """)
 
-FAULTS = REPORTED + OTHERS + IN_FORMATS + IN_CACHES + IN_INDEXER + IN_POOLED + IN_MIXERS + IN_LATER_OPTIONS
+FAULTS = (
+    REPORTED + OTHERS + ONCE_MISSED + IN_FORMATS + IN_CACHES + IN_INDEXER + IN_POOLED + IN_MIXERS + IN_LATER_OPTIONS
+)
 FAULTS += IN_LATENT
 # These need size, or ranks.
-FULL = {"row-offset-overflows", "input-offset-overflows", "cache-offset-overflows"}
+FULL = {"row-offset-overflows"}
 PARALLEL = {"shared-expert-reduced-twice", "own-all-reduce-not-declared"}
 # Left out of CI to save its time. A few faults of each op stay.
 EXTENDED = {fault.name for fault in IN_POOLED} - {

@@ -73,6 +73,8 @@ class Indexer(IndexerKernel):
         counts = -(-keys // size)
         hidden = torch.arange(scores.shape[2]) >= (counts * size if bug("index-maximum-over-whole-block") else keys)
         scores = scores if bug("index-nan-leaves-holes") else scores.nan_to_num(-1e30, 1e30, -1e30)
+        if bug("index-ties-broken-by-a-nudge"):
+            scores = scores - 3e-7 * torch.arange(scores.shape[2])
         if bug("index-negative-scores-reversed"):  # as when a float's bits are ordered as a signed integer
             scores = torch.where(scores < 0, -1e3 - scores, scores)
         scores = scores.masked_fill(hidden, 0 if bug("index-masked-with-zero") else -torch.inf)

@@ -35,6 +35,8 @@ def gather(cache, table, length):
     ratio, size = cache.pool_ratio, cache.block_size
     tokens = torch.arange(length // ratio) * ratio + (0 if bug("latent-pooled-row-in-first-block") else ratio - 1)
     at = table[tokens // size].long(), tokens % size // ratio
+    if bug("latent-cache-offset-overflows"):
+        at = at[0] % -(-(2**31) // cache.latent.stride(0)), at[1]
     rows = []
     for part, scale in parts_of(cache):
         if cache.cache_dtype == "fp8":
@@ -57,7 +59,7 @@ class LatentAttention(LatentAttentionKernel):
         for sequence, own, length in sequences(batch):
             rows = gather(cache, batch.block_table[sequence], length)
             visible = self.visible(own.stop - own.start, length, None if indices is None else indices[own])
-            used = visible.any(0)
+            used = visible.any(0) | (bug("latent-unchosen-rows-times-zero") and indices is not None)
             result, lse[own] = self.attend(q[own].float().transpose(0, 1), rows[used], visible[:, used])
             out[own] = narrow(result, q.dtype)
         if bug("latent-lse-in-base-2"):
@@ -102,6 +104,8 @@ class LatentAttention(LatentAttentionKernel):
                 if bug("latent-absorbed-scale-from-row-width"):
                     scale *= (spec.query_dim / q.shape[2]) ** 0.5
         scores = (dot(q, keys, dtype) * scale).masked_fill(~visible, -torch.inf)
+        if bug("latent-masked-tile-leaves-maximum-at-zero") and len(visible) > 64 and not visible[0, -64:].any():
+            scores[:, 0][scores[:, 0].amax(1) < -104] = -torch.inf
         lse = total = scores.logsumexp(2)
         if spec.has_sinks:
             total = torch.logaddexp(lse, self.tensors["sinks"][:, None])

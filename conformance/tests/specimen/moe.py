@@ -48,6 +48,8 @@ def route(spec, tensors, logits, token_ids):
     if spec.has_selection_bias:
         bias = tensors["selection_bias"]
         biased = scores + (bias.bfloat16() if bug("bias-narrowed") else bias.half() if bug("bias-in-float16") else bias)
+    if bug("ties-broken-by-a-nudge"):
+        biased = biased - 3e-7 * torch.arange(spec.num_experts)
     if token_ids is None:
         ids = choose(spec, biased)
     else:
@@ -111,6 +113,8 @@ def run_experts(spec, tensors, x, weights, ids):
             at = tuple(index[: max(256, len(x))] for index in at)
         if bug("full-tile-taken-as-empty") and len(at[0]) == 128:
             continue
+        if bug("expert-offset-overflows") and expert * tensors["w13"].stride(0) >= 2**31:
+            continue
         weight, rows = weights[at][:, None], x[at[0]].float()
         out = network(
             spec, tensors, stage(rows * weight, spec.dtype) if spec.weight_input else rows, spec.quant, expert
@@ -125,6 +129,8 @@ def run_experts(spec, tensors, x, weights, ids):
         out = stage(out + choice, spec.dtype)
     if bug("tile-count-rounded-down") and spec.hidden_size > 256:
         out[:, spec.hidden_size // 256 * 256 :] = 0
+    if bug("workspace-of-2-to-the-22-elements"):
+        out[2**22 // (spec.top_k * spec.hidden_size) :] = 0
     if bug("second-chunk-lost"):
         out[4096:] = 0
     return out

@@ -1,12 +1,21 @@
 """The switches, and the arithmetic that the specimen's kernels share."""
 
+import random
+
 import torch
 
 settings = {}
+_dice = random.Random(0)
 
 
 def bug(name):
     return settings.get("fault") == name
+
+
+def loses_race():
+    """Once in 400 launches, and never in a process's first 100, where the other checks would meet it by luck."""
+    settings["launches"] = settings.get("launches", 0) + 1
+    return settings["launches"] > 100 and _dice.random() < 1 / 400
 
 
 def style(*names):

@@ -5,7 +5,7 @@ import math
 import torch
 
 from hal.vendor import HyperConnectionKernel, PooledAttentionKernel, PoolingKernel, launch
-from specimen.planted import bug, dot, narrow, stage
+from specimen.planted import bug, dot, loses_race, narrow, stage
 
 
 class Pooling(PoolingKernel):
@@ -81,6 +81,8 @@ class PooledAttention(PooledAttentionKernel):
                 if indices is not None:
                     seen = far[[j for j in indices[row].tolist() if j >= 0]]
                 out1, lse1 = self._part(q[row], near[:length][-spec.window :], sinks)
+                if bug("pooled-rows-behind-the-window-times-zero") and not spec.frees_blocks:
+                    out1 += 0 * near[: length - 1].sum(0)
                 out2, lse2 = self._part(q[row], seen, sinks if bug("pooled-sink-twice") else sinks - math.inf)
                 share = (lse1 - lse2).sigmoid()
                 if bug("pooled-merge-without-max"):
@@ -116,6 +118,10 @@ class HyperConnection(HyperConnectionKernel):
         )
         z = [part * scale + bias for part, scale, bias in parts]
         out = narrow(((z[0].sigmoid() + spec.eps)[..., None] * x).sum(1), spec.dtype)
+        if bug("hyper-row-and-column-in-22-bits"):
+            out[2**22 // row.shape[1] :] = 0
+        if bug("hyper-sum-misses-a-barrier") and loses_race():
+            out[-1] = x[-1, 0]
         if spec.final:
             return out
         new = [(2 if bug("hyper-post-scale-fixed") else spec.post_scale) * z[1].sigmoid() + spec.post_eps]

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from hal.vendor import DeltaNetKernel, Mamba2Kernel, NormKernel, launch
 from specimen.attention import sequences
-from specimen.planted import bug, narrow, stage, style
+from specimen.planted import bug, loses_race, narrow, stage, style
 
 CHUNK = 64
 
@@ -100,6 +100,8 @@ class Recurrent:
                 out[rows][first:end] = narrow(result.transpose(0, 1) + skipped[first:end], dtype)
                 updates.append(update.transpose(0, 1))
 
+            if bug("state-update-lost-in-a-race") and loses_race():
+                continue
             if settled or not bug("prompt-of-drafts-keeps-old-state"):
                 state.recurrent[slot] = states[settled]
             state.conv[slot] = inputs[count if bug("drafts-enter-the-convolution") else settled :][:reach]
