@@ -1,5 +1,6 @@
 """Replays recorded calls on a torch-npu wheel's schemas and shape functions: WHEEL CALLS OUTCOMES.
 
+It writes each call's outcome, and each op's arguments as (name, whether it is keyword-only, default).
 It needs a process of its own, because the wheel's shape functions also replace some of torch's.
 """
 
@@ -7,7 +8,7 @@ import pickle
 import sys
 import zipfile
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from unittest.mock import MagicMock
 
 import torch
@@ -46,9 +47,9 @@ def load_shape_functions(archive):
         sys.modules[name] = ModuleType(name)
         vars(sys.modules[name]).update(members)
 
-    stub("torch_npu", **DTYPE_CODES)
     stub("torch_npu.utils._error_code", ErrCode=MagicMock(), ops_error=lambda code: "")
     stub("torch_npu.npu.utils", get_cann_version=lambda *_, **__: "9.1.0", _is_gte_cann_version=lambda *_, **__: True)
+    stub("torch_npu", npu=SimpleNamespace(utils=sys.modules["torch_npu.npu.utils"]), **DTYPE_CODES)
     stub("torch_npu.npu._backends", get_soc_version=lambda: 220)
     path, namespace = "torch_npu/op_plugin/meta/_meta_registrations.py", {"__name__": "shape_functions"}
     exec(compile(archive.read(path), path, "exec"), namespace)
@@ -75,7 +76,13 @@ def outcome(name, args, kwargs, emulated):
 wheel, calls, outcomes = map(Path, sys.argv[1:])
 operators = torch.library.Library("npu", "DEF")
 with zipfile.ZipFile(wheel) as opened:
-    for found in registered_schemas(opened):
+    schemas = registered_schemas(opened)
+    for found in schemas:
         operators.define(found)
     keep_alive = load_shape_functions(opened)
-outcomes.write_bytes(pickle.dumps([outcome(*call) for call in pickle.loads(calls.read_bytes())]))
+arguments = {
+    schema.name: [(each.name, each.kwarg_only, each.default_value) for each in schema.arguments]
+    for schema in map(torch._C.parse_schema, schemas)
+    if not schema.overload_name
+}
+outcomes.write_bytes(pickle.dumps(([outcome(*call) for call in pickle.loads(calls.read_bytes())], arguments)))

@@ -36,5 +36,7 @@ def since(version: str) -> tuple[str, ...]:
 
 
 def missing_keywords(op: str, version: str) -> list[str]:
+    if op == "npu_moe_distribute_dispatch":
+        return ["comm_alg"]  # only its second version has it
     first, keywords = _LATE_KEYWORDS.get(op, (version, []))
     return [] if version in since(first) else keywords
