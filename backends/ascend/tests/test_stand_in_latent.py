@@ -78,8 +78,8 @@ def test_the_store_regroups_channels_and_takes_the_rotary_cache_first(npu):
     with pytest.raises(RuntimeError, match="ckv_cache has shape"):
         npu.npu_kv_rmsnorm_rope_cache(*arguments, latent, rope, cache_mode="PA")
     by_token = [x.transpose(0, 2) if x.dim() == 4 else x for x in arguments]
-    with pytest.raises(RuntimeError, match="need 3 blocks"):
-        npu.npu_kv_rmsnorm_rope_cache(*by_token, rope, latent, cache_mode="PA")
+    found = npu.npu_kv_rmsnorm_rope_cache(*by_token, rope, latent, cache_mode="PA", is_output_kv=True)[3]
+    assert torch.equal(found, results[3].transpose(0, 2))
 
 
 def test_the_prolog_follows_its_equations(npu):

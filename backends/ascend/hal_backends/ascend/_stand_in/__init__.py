@@ -8,8 +8,8 @@ of the SDK, not against a device.
 Options are plain JSON values. A refused call raises RuntimeError, or TypeError if it does not bind. Undefined
 memory holds NaN or a huge integer, and so does a cache slot written twice in one call. An index out of range raises.
 
-Chips. "a2" and "a3" have every op but the fp8 and fp4 forms, which are for "950". "950" lacks ATB, the Gemma norm and
-the chunked delta rule; where its limits are not written down, A3's apply. The quantised indexer needs "a3" or "950".
+Chips. "a2" and "a3" have every op but the fp8 and fp4 forms, which are for "950". "950" lacks ATB and the Gemma
+norm; where its limits are not written down, A3's apply. The quantised indexer needs "a3" or "950".
 "310p" refuses bfloat16, the gating ops, init_routing v1, finalize, the fused dequantisation, `npu_mrope`, the scatter,
 fused, latent and sparse attention, the delta rule and HCCL. Its norms take a gamma of the input's dtype. Its grouped
 matmul is float16 only, beside `npu_quant_grouped_matmul_dequant`. Its init_routing v2 does not quantise and returns

@@ -8,7 +8,7 @@ from torch import Tensor
 from hal_backends._stand_in_kit.checks import absent, check, garbage, in_range, require
 from hal_backends._stand_in_kit.maths import delta_steps, spans
 
-from ._sdk import A2_A3, EXCEPT_310P, OPS, Ascend
+from ._sdk import EXCEPT_310P, OPS, Ascend
 from ._wheels import since
 
 
@@ -61,7 +61,7 @@ def npu_recurrent_gated_delta_rule(
     return out
 
 
-@OPS.op(chips=A2_A3, versions=since("2.10.0.post4"), indexed=True)
+@OPS.op(chips=EXCEPT_310P, versions=since("2.10.0.post4"), indexed=True)
 def npu_chunk_gated_delta_rule(
     sdk: Ascend,
     query: Tensor,

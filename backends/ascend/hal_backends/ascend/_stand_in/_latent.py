@@ -22,11 +22,11 @@ def _regroup_and_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return rotate_widened(torch.cat([x[..., ::2], x[..., 1::2]], -1), cos, sin, adjacent=False).to(x.dtype)
 
 
-def _paged_caches(dtype: torch.dtype, latent: tuple[str, Tensor], rotary: tuple[str, Tensor]) -> tuple[int, int]:
-    """The number and the size of the blocks."""
+def _paged_caches(dtype: torch.dtype, latent: tuple[str, Tensor], rotary: tuple[str, Tensor]) -> int:
+    """Checks both, and returns the block size."""
     blocks, size = check(*latent, dtype, (None, None, 1, LATENT), contiguous=True).shape[:2]
     check(*rotary, dtype, (blocks, size, 1, ROTARY), contiguous=True)
-    return blocks, size
+    return size
 
 
 @OPS.op(chips=EXCEPT_310P)
@@ -59,9 +59,7 @@ def npu_kv_rmsnorm_rope_cache(
     check("sin", sin, kv.dtype, cos.shape)
     one_of("cache_mode, for a paged cache,", cache_mode, ("PA", "PA_BNSD"))
     check("index", index, torch.int64, (batch * tokens,))
-    blocks, size = _paged_caches(kv.dtype, ("ckv_cache", ckv_cache), ("k_cache", k_cache))
-    needed = -(-tokens // size) * batch
-    require(blocks >= needed, f"kv has {batch} sequences of {tokens}, which need {needed} blocks; there are {blocks}")
+    _paged_caches(kv.dtype, ("ckv_cache", ckv_cache), ("k_cache", k_cache))
     latent = rms(kv[..., :LATENT], gamma, epsilon)[0].to(kv.dtype)
     rotary = _regroup_and_rotate(kv[..., LATENT:], cos, sin)
     for cache, rows in ((ckv_cache, latent), (k_cache, rotary)):
@@ -111,7 +109,7 @@ def npu_mla_prolog_v3(
     sin = check("rope_sin", rope_sin, dtype, (tokens, ROTARY), contiguous=True)[:, None]
     cos = check("rope_cos", rope_cos, dtype, (tokens, ROTARY), contiguous=True)[:, None]
     slots = check("cache_index", cache_index, torch.int64, (tokens,), contiguous=True)
-    _, block_size = _paged_caches(dtype, ("kv_cache", kv_cache), ("kr_cache", kr_cache))
+    block_size = _paged_caches(dtype, ("kv_cache", kv_cache), ("kr_cache", kr_cache))
     require(block_size % 16 == 0 and block_size <= 1024, "the block size must be a multiple of 16 up to 1024")
 
     compressed = rms(_project(token_x, "weight_dq", weight_dq, rank), rmsnorm_gamma_cq, rmsnorm_epsilon_cq)[0].to(dtype)
