@@ -13,7 +13,7 @@ PORTABLE = {
     "corex-0.7": (set(), set()),
     "corex-0.6": ({"experts"}, {"deltanet"}),
     "biren-br1xx": ({"router", "experts", "attention"}, {"deltanet", "qkv"}),
-    "biren-br2xx": ({"router", "experts", "norm", "qkv"}, {"deltanet"}),
+    "biren-br2xx": ({"experts", "norm", "qkv"}, {"deltanet"}),
 }
 
 
@@ -58,4 +58,6 @@ def test_small_models_match_transformers(emulated, chip, family, graph):
         sizes.pop("mamba_ssm_dtype", None)
     supports = assert_matches_transformers(backend, family, dtype=dtype, sizes=sizes, steps=6, graph=graph)
     both, hybrid_only = PORTABLE[chip]
+    if chip == "corex-0.6" and not graph:  # its 16-bit experts cannot be captured
+        both = both - {"experts"}
     assert portable_ops(supports) == both | (hybrid_only if family == "qwen3_5_moe" else set())

@@ -14,6 +14,7 @@ from hal.testing import compare_samples, run_sample
 PORTABLE = "portable"
 FUSED, PAGED, CHUNKED = "fused_infer_attention", "varlen_and_paged", "chunk_and_recurrent"
 FLOAT16_EXPERTS = specs("float16")["experts"]
+DEEPSEEK_ROUTER = hal.RouterSpec(256, 8, scoring="sigmoid", num_groups=8, top_groups=4, has_selection_bias=True)
 
 # For each reading: a spec that it concerns, then the kernel that runs under each value but the default.
 OUTCOMES = {
@@ -43,12 +44,15 @@ OUTCOMES = {
         ("top_k_ties", "softmax", "topk_softmax"),
         ("pair_order", "smooth local experts", "gemm_and_gemv_w8a8"),
         ("group_rating", "raw sigmoid groups", "grouped_topk"),
-        ("grouped_dtypes", "raw sigmoid groups", "grouped_topk", PORTABLE),
+        ("group_rating", "biased groups", PORTABLE),
+        ("group_rating", DEEPSEEK_ROUTER, PORTABLE),
+        ("grouped_dtypes", "raw sigmoid groups", "grouped_topk", "grouped_topk", PORTABLE),
+        ("grouped_dtypes", "biased sigmoid", PORTABLE, PORTABLE, PORTABLE),
         ("foreign_ids", "local experts", "gemm_and_gemv"),
         ("dropped_rows", "local experts", "gemm_and_gemv"),
         ("lone_scaling", "experts", "gemm_and_gemv"),
         ("gemm_bias", "gpt-oss experts", "gemm_and_gemv", "gemm_and_gemv"),
-        ("tn_alignment", "narrow experts", PORTABLE),
+        ("tn_alignment", "narrow experts", "aligned_blocks"),
         ("gemv_rows", "experts", "gemm"),
         ("smooth_table", "smooth local experts", "gemm_and_gemv_w8a8"),
         ("quant_ties", "w8a8 experts", "gemm_and_gemv_w8a8"),
@@ -59,7 +63,9 @@ OUTCOMES = {
         ("negative_slot", "rope", PORTABLE, PORTABLE),
         ("empty_sequence", "attention", PAGED),
         ("graph_flag", "attention", PAGED),
+        ("sinks_dtype", "sinks", PORTABLE),
         ("state_dtype", "deltanet", CHUNKED),
+        ("state_dtype", hal.DeltaNetSpec(2, 4, 16, 16, "bfloat16"), PORTABLE),
         ("null_slot", "deltanet", CHUNKED),
     ],
     "biren": [
@@ -73,16 +79,17 @@ OUTCOMES = {
         ("index_dtype", "rope", PORTABLE),
         ("pairing", "qkv", "composed"),
         ("mrope", "qkv mrope", "composed"),
-        ("context_lens", "qkv", "composed"),
+        ("context_lens", "qkv", "prefix_attn"),
         ("result_shape", "qkv", "prefix_attn", "prefix_attn"),
         ("head_sizes", "rope", PORTABLE),
         ("token_limit", "qkv", "prefix_attn"),
         ("negative_slot", "qkv", "composed", "composed"),
         ("capture_query", "norm", "rmsnorm_infer"),
         ("unused_slots", "attention", PORTABLE),
+        ("dense_schedule", "latent", PORTABLE),
     ],
 }
-CHIP_FOR_READING = {"swiglu_310p": "310p", "a2_only_ops": "a3", "unused_slots": "br2xx"}
+CHIP_FOR_READING = {"swiglu_310p": "310p", "a2_only_ops": "a3", "unused_slots": "br2xx", "dense_schedule": "br2xx"}
 # The first is in Ascend's own tests, with ranks. The second concerns an op that the adapter does not call.
 NOT_HERE = {"hccl_limits", "dense_causal"}
 
@@ -148,7 +155,8 @@ def test_the_trial_reaches_every_function_that_the_adapter_calls(emulated, trial
     sound = emulated(name, **CHIPS[chip])
     cases = [(claims, spec, sound._offers[claims.op, claims.name].kernel) for claims, _, spec in native_cases(sound)]
     for function in sound.capabilities.target.features:
-        if "distribute" not in function:  # transports get no trial
+        # Transports get no trial; a keyword or a class cannot be made to return zeros.
+        if "distribute" not in function and function.isidentifier() and function.islower():
             backend = emulated(name, **CHIPS[chip], faults={function: "zeros"})
             users = [(claims, spec) for claims, spec, kernel in cases if function in getattr(kernel, "needs", ())]
             verdicts = (_judge(backend, claims, spec) for claims, spec in users)
@@ -157,7 +165,7 @@ def test_the_trial_reaches_every_function_that_the_adapter_calls(emulated, trial
 
 def _judge(backend, claims, spec):
     offer = backend._offers[claims.op, claims.name]
-    return hal.runtime.trial.judge(backend.capabilities, offer, spec._settled(backend.capabilities), run=True)
+    return hal.runtime.trial.judge(backend.capabilities, offer, spec._settled(backend.capabilities), (), run=True)
 
 
 @pytest.mark.parametrize(
@@ -177,6 +185,8 @@ def _judge(backend, claims, spec):
         ("corex-0.7", "chunk_gated_delta_rule", "deltanet", PORTABLE),
         ("biren-br1xx", "br_fused_rms_mrope_kvstore_infer", "qkv mrope", "composed"),
         ("biren-br2xx", "flash_attn_with_kvcache", "attention", PORTABLE),
+        ("biren-br2xx", "flash_mla_with_kvcache", "latent", PORTABLE),
+        ("biren-br2xx", "flash_mla_sparse_fwd", "sparse latent", PORTABLE),
     ],
 )
 def test_a_wrong_index_convention_is_stopped(emulated, trials_in_process, chip, function, label, kernel):

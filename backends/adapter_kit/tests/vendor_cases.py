@@ -27,6 +27,9 @@ def specs(dtype="bfloat16"):
     def attention(head_dim=64, **fields):
         return hal.AttentionSpec(4, 2, head_dim, dtype, **fields)
 
+    def latent(**fields):
+        return hal.LatentAttentionSpec(2, 512, 64, dtype, head_dim=128, value_dim=128, **fields)
+
     def qkv(qk_norm="per_head", rope=None, **fields):
         rope = hal.RopeSpec(**{"max_position": 300, "theta": 100.0} | (rope or {}))
         return hal.QKVSpec(attention(), 32, rope=rope, qk_norm=qk_norm, **fields)
@@ -38,12 +41,15 @@ def specs(dtype="bfloat16"):
         "raw softmax": hal.RouterSpec(8, 2, renormalize=False, scale=2.0),
         "raw sigmoid groups": hal.RouterSpec(16, 3, scoring="sigmoid", renormalize=False, **groups),
         "biased groups": hal.RouterSpec(16, 3, scoring="sigmoid", has_selection_bias=True, scale=2.5, **groups),
+        "biased sigmoid": hal.RouterSpec(8, 2, scoring="sigmoid", has_selection_bias=True, scale=2.5),
+        "sqrt softplus": hal.RouterSpec(8, 2, scoring="sqrt_softplus", has_selection_bias=True),
         "experts": experts(),
         "local experts": experts(num_local_experts=3),
         "narrow experts": hal.ExpertsSpec(6, 2, 32, 48, dtype),
         "gpt-oss experts": experts(activation="gpt_oss", has_bias=True, num_local_experts=3),
         "w8a8 experts": experts(quant="w8a8"),
         "smooth local experts": experts(quant=smooth, num_local_experts=3),
+        "int4 experts": hal.ExpertsSpec(6, 2, 128, 128, dtype, quant="int4+g32", num_local_experts=3),
         "moe": hal.MoESpec(hal.RouterSpec(6, 2), experts(), shared=hal.SharedExpertSpec(64, has_gate=True)),
         "linear": hal.LinearSpec(64, 32, dtype, has_bias=True),
         "w8a8 linear": hal.LinearSpec(64, 32, dtype, has_bias=True, quant=smooth),
@@ -53,6 +59,10 @@ def specs(dtype="bfloat16"):
         "wide attention": attention(128, causal=False),
         "window": attention(window=5),
         "softcap": attention(softcap=3.0),
+        "sinks": attention(has_sinks=True),
+        "head size 512": attention(512),
+        "latent": latent(),
+        "sparse latent": latent(top_k=4),
         "qkv": qkv(),
         "qkv mrope": qkv(rope=interleaved),
         "qkv w8a16": qkv(quant="w8a16", has_bias=True),
@@ -146,7 +156,8 @@ def _rows(op, graphed):
 
 def _steps(op, graphed):
     """A padded prefill with an empty sequence in its middle, then padded decodes, over pools full of junk."""
-    step, inputs, pools, size = {"attention": _attention, "qkv": _qkv, "deltanet": _deltanet}[op.spec.op](op)
+    setups = {"attention": _attention, "latent_attention": _latent_attention, "qkv": _qkv, "deltanet": _deltanet}
+    step, inputs, pools, size = setups[op.spec.op](op)
     tables = [[3, 2, 1, 4, 5, 6, 7, 8, 9], [], [10], [11]]
     runner, results = graphed(step, hal.Bucket(5, 5, 9, decode_only=True)), {}
     for name, call, queries, keys, pad_to in [
@@ -167,7 +178,7 @@ def _steps(op, graphed):
 
 
 def _poisoned_cache(spec):
-    cache = hal.get_backend("reference").build(spec).new_cache(13)
+    cache = build(hal.get_backend("reference"), spec).new_cache(13)
     cache.k.fill_(NAN), cache.v.fill_(NAN)
     return cache
 
@@ -184,6 +195,22 @@ def _attention(op):
         return [torch.randn(tokens, heads, spec.head_dim).to(spec.dtype) for heads in (4, 2, 2)]
 
     return step, inputs, (cache.k, cache.v), spec.block_size
+
+
+def _latent_attention(op):
+    spec, cache = op.spec, op.new_cache(13)
+    cache.latent.fill_(NAN), cache.rotary.fill_(NAN)
+
+    def step(q, rows, batch):
+        cache.write(rows, batch.slots)
+        latest = (batch.positions[:, None] - 2 * torch.arange(spec.top_k or 0)).clamp(min=-1).int()
+        return op(q, cache, batch, indices=latest if spec.top_k else None)
+
+    def inputs(tokens):
+        shapes = (spec.num_heads, spec.query_dim), (spec.latent_dim + spec.rotary_dim,)
+        return [torch.randn(tokens, *shape).to(spec.dtype) for shape in shapes]
+
+    return step, inputs, (cache.latent, cache.rotary), spec.block_size
 
 
 def _qkv(op):

@@ -1,6 +1,9 @@
+import sys
+
 import pytest
 import torch
-from vendor_cases import build, specs
+from mla_cases import deepseek_kernels
+from vendor_cases import assert_right, build, specs
 
 import hal
 from hal.testing import compare_samples, run_sample, sample_weights
@@ -34,11 +37,54 @@ def spy(backend, name):
 @pytest.mark.parametrize("quant", [None, "w8a16"])
 def test_the_op_changes_after_512_tokens(emulated, rope, small, large, quant):
     backend, spec = emulated("biren", strict=True), front_end(**rope).replace(quant=quant, has_bias=True)
-    calls = spy(backend, small), spy(backend, large)
     op, reference = build(backend, spec), build(hal.get_backend("reference"), spec)
+    calls = spy(backend, small), spy(backend, large)
     for tokens in (512, 513):
         assert compare_samples(spec, run_sample(op, tokens), run_sample(reference, tokens)) is None
     assert [[call[0].shape for call in made] for made in calls] == [[(1, 512, 16)], [(1, 513, 64)]]
+
+
+def test_two_dies_get_the_halves_of_q_k_and_v_in_turn(emulated):
+    backend, spec = emulated("biren", chip="br166m", strict=True), front_end().replace(quant="w8a16", has_bias=True)
+    op, weights = build(backend, spec), sample_weights(spec, seed=3)
+    calls, reference = spy(backend, "br_qwen3_prefix_attn_infer"), build(hal.get_backend("reference"), spec)
+    for tokens in (3, 513):
+        assert compare_samples(spec, run_sample(op, tokens), run_sample(reference, tokens)) is None
+    rows = [*range(16), *range(32, 40), *range(48, 56), *range(16, 32), *range(40, 48), *range(56, 64)]
+    assert torch.equal(calls[0][1], weights["weight"][rows])
+    torch.testing.assert_close(op.weights(), weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("reading", ["with_new", "without_new"])
+def test_either_reading_of_context_lens_is_served(emulated, reading):
+    backend = emulated("biren", context_lens=reading, strict=True)
+    assert_right(backend, build(backend, specs()["rope"]))
+
+
+def test_a_missing_package_costs_only_its_kernels(emulated, monkeypatch):
+    plugin = emulated("biren", chip="br2xx")._plugin
+    for name in ("flash_mla", "vllm_supa._moe_C_stable_libtorch"):
+        monkeypatch.setitem(sys.modules, name, None)
+    target = plugin._describe(sys.modules["torch_supa"], "cpu")
+    assert {offer.claims.op for offer in plugin.kernels(target)} == {"attention", "linear"}
+    assert "needs topk_softmax" in target.gaps["router"] and "flash_mla_sparse_fwd" in target.gaps["latent_attention"]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::hal.FallbackWarning")
+@pytest.mark.parametrize("graph", [False, True], ids=["eager", "graph"])
+@pytest.mark.parametrize(
+    ("chip", "family", "latent", "router"),
+    [
+        ("br2xx", "deepseek_v3", "flash_mla", "grouped_topk"),
+        ("br2xx", "deepseek_v32", "flash_mla_sparse", "grouped_topk"),
+        pytest.param("br166m", "deepseek_v3", "portable", "portable", marks=pytest.mark.extended),
+        pytest.param("br166m", "deepseek_v32", "portable", "portable", marks=pytest.mark.extended),
+    ],
+)
+def test_deepseek_matches_transformers(emulated, chip, family, latent, router, graph):
+    kernels = deepseek_kernels(emulated("biren", chip=chip), family, graph)
+    assert kernels["latent_attention"] == {latent} and kernels["router"] == {router}
 
 
 @pytest.mark.parametrize("sections", [(3, 3, 2), (4, 4), (2, 2, 2, 2)])

@@ -11,6 +11,7 @@ from torch import Tensor
 from hal import Batch, KVCache, QKVSpec
 from hal.vendor import one_of, rope_table
 
+TWO_DIES: Final = "br166m"
 CACHE_LAYOUT: Final = "stacked"
 LIMITS = {
     "cache_layout": one_of(CACHE_LAYOUT, note="the ops take K and V as one tensor"),
@@ -28,6 +29,18 @@ def kv_cache(cache: KVCache) -> Tensor:
     if whole is not None and whole.shape == shape and whole.is_contiguous() and whole.data_ptr() == keys.data_ptr():
         return whole
     return keys.as_strided(shape, torch.empty(shape, device="meta").stride())
+
+
+def by_die(x: Tensor, dim: int, spec: QKVSpec) -> Tensor:
+    """From [q k v] along `dim` to the [q0 k0 v0 | q1 k1 v1] of a card with two dies, where 0 and 1 are halves."""
+    halves = [part.chunk(2, dim) for part in x.split(spec.widths, dim)]
+    return torch.cat([part[die] for die in (0, 1) for part in halves], dim)
+
+
+def by_part(weight: Tensor, spec: QKVSpec) -> Tensor:
+    """The inverse of `by_die`, for a matrix's rows."""
+    dies = [die.split([width // 2 for width in spec.widths]) for die in weight.chunk(2)]
+    return torch.cat([half for part in zip(*dies, strict=True) for half in part])
 
 
 def projection(tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -52,9 +65,10 @@ def indices(spec: QKVSpec, batch: Batch) -> tuple[Tensor, Tensor]:
     return positions, batch.slots.int()
 
 
-def sequences(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-    """Int32 block_table, query_start_loc and context_lens, the last counting the new tokens."""
-    return batch.block_table, batch.query_start, batch.kv_lens
+def sequences(batch: Batch, counts_new_tokens: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Int32 block_table, query_start_loc and context_lens."""
+    context = batch.kv_lens if counts_new_tokens else (batch.kv_lens - batch.query_start.diff()).clamp(min=0)
+    return batch.block_table, batch.query_start, context
 
 
 def queries(results: tuple[Tensor, ...], spec: QKVSpec) -> Tensor:

@@ -2,16 +2,18 @@
 
 from hal.vendor import ANY, Limit, Offer, TorchLinear, one_of
 from hal_backends._adapter_kit import limits as shared
+from hal_backends._adapter_kit import mla
 from hal_backends._adapter_kit.limits import EITHER, FLOAT, HALF
-from hal_backends.biren import _assumptions, _attention, _front_end, _norm
+from hal_backends.biren import _assumptions, _attention, _front_end, _latent, _norm, _routers
 
+_ON_NEITHER = ("latent_qkv", "indexer", "mamba2", "mlp", "merge", "pooling", "pooled_attention", "hyper_connection")
 GAPS_BR1XX = {
     "router": "the shapes and index conventions of torch_br's router results are not public",
     "experts": "the names of torch_br's expert ops are not public",
     "attention": "the names of torch_br's paged attention ops are not public",
     "deltanet": "no delta rule op of torch_br is known",
-}
-GAPS_BR2XX = {op: f"no {op} op of torch_supa is known" for op in ("router", "experts", "norm", "qkv", "deltanet")}
+} | {op: f"no {op} op of torch_br is known" for op in ("latent_attention", *_ON_NEITHER)}
+GAPS_BR2XX = {op: f"no {op} op of torch_supa is known" for op in ("experts", "norm", "qkv", "deltanet", *_ON_NEITHER)}
 
 _BFLOAT16 = {"dtype": one_of("bfloat16")}
 
@@ -44,9 +46,36 @@ def for_br2xx() -> list[Offer]:
         "causal": EITHER,
         "window": ANY,
     }
+    dense = mla.DENSE_LIMITS | {"block_size": Limit(multiple_of=_latent.PAGE)}
     return [
+        *_routers_of_br2xx(),
         _attention.PagedAttention.declare("suattention", attention, graph="decode", finite_slots="sequence"),
+        _latent.FlashMla.declare("flash_mla", dense, graph="any", switches=[mla.SWITCH]),
+        _latent.SparseFlashMla.declare("flash_mla_sparse", mla.SPARSE_LIMITS, graph="any"),
         _linear(FLOAT),
+    ]
+
+
+def _routers_of_br2xx() -> list[Offer]:
+    common = {"renormalize": EITHER, "scale": ANY, "has_selection_bias": EITHER}
+    softplus = common | {
+        "scoring": one_of("sqrt_softplus"),
+        "hashed": EITHER,
+        "num_experts": one_of(1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 320, 384, 448, 512, 576),
+    }
+    grouped = common | {
+        "scoring": one_of("softmax", "sigmoid"),
+        "grouped": one_of(True),
+        "has_selection_bias": one_of(True, note="the op rates a group by its best two scores"),
+        "experts_per_group": Limit(minimum=2),
+        "num_groups": Limit(maximum=8, note="the op's path for few experts has 8 warps, one for each group"),
+        "top_k": Limit(maximum=32),
+    }
+    return [
+        _routers.TopkSoftmax.declare("topk_softmax", common, graph="any"),
+        _routers.TopkSigmoid.declare("topk_sigmoid", common | {"scoring": one_of("sigmoid")}, graph="any"),
+        _routers.TopkSoftplusSqrt.declare("topk_softplus_sqrt", softplus, graph="any"),
+        _routers.GroupedTopk.declare("grouped_topk", grouped, graph="any"),
     ]
 
 

@@ -47,12 +47,16 @@ class BirenPlugin(SdkPlugin):
 
     def _describe(self, stack: Any, device: str) -> Target:
         if stack.__name__ == "torch_supa":
-            chip, modules = _BR2XX, [stack, optional_module("suattention")]
+            chip, modules = _BR2XX, [optional_module("suattention"), optional_module("flash_mla")]
+            packages = [stack, *modules]
+            if optional_module("vllm_supa._moe_C_stable_libtorch"):  # which registers the routers
+                modules.append(torch.ops._moe_C)
+                packages.append(importlib.import_module("vllm_supa"))
         else:
             units = stack.supa.get_device_properties(self.runtime.current_device()).max_compute_units
-            chip, modules = "br106m" if units <= _ONE_DIE_UNITS else "br166m", [stack]
-        sdk = ", ".join(f"{m.__name__} {getattr(m, '__version__', '')}".strip() for m in modules if m)
-        return self._target(device, chip, sdk, self.load(self.functions_for(chip), modules[-1:]))
+            chip, modules, packages = "br106m" if units <= _ONE_DIE_UNITS else _assumptions.TWO_DIES, [stack], [stack]
+        sdk = ", ".join(f"{m.__name__} {getattr(m, '__version__', '')}".strip() for m in packages if m)
+        return self._target(device, chip, sdk, self.load(self.functions_for(chip), modules))
 
     def _target(self, device: str, chip: str, sdk: str, functions: Sequence[str]) -> Target:
         facts: dict[str, Any] = {"block_size": 128}

@@ -66,11 +66,12 @@ class PairedNormQKV(RopeQKV):
 
 
 class PagedAttention(AttentionKernel):
-    needs = ("flash_attn_varlen_func", "vllm_paged_attention", "vllm_reshape_and_cache")
+    needs: tuple[str, ...] = ("flash_attn_varlen_func", "vllm_paged_attention", "vllm_reshape_and_cache")
 
     def prepare(self) -> None:
         # The SDK counts the keys before the query's own.
         self._window = (self.spec.window - 1, 0) if self.spec.window else (-1, -1)
+        self._sinks = {"sinks": self.tensors["sinks"].to(self.spec.dtype)} if self.spec.has_sinks else {}
 
     def __call__(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
         q, out = q.contiguous(), q.new_empty(q.shape)
@@ -101,10 +102,10 @@ class PagedAttention(AttentionKernel):
         )
 
     def _prefill(self, q: Tensor, keys: Tensor, values: Tensor, batch: Batch, out: Tensor) -> None:
-        spec, real = self.spec, ActiveSequences.of(batch)
+        real = ActiveSequences.of(batch)
         out[real.tokens :] = 0
         if real.tokens:
-            self.plugin.sdk.flash_attn_varlen_func(
+            self._varlen(
                 q=q[: real.tokens],
                 k=keys,
                 v=values,
@@ -112,13 +113,68 @@ class PagedAttention(AttentionKernel):
                 cu_seqlens_k=_running_totals(batch.kv_lens[real.select]),
                 max_seqlen_q=max(real.query_lens),
                 max_seqlen_k=max(real.kv_lens),
-                softmax_scale=spec.scale,
-                causal=spec.causal,
-                window_size=self._window,
-                softcap=spec.softcap or 0.0,
                 block_table=batch.block_table[real.select],
                 out=out[: real.tokens],
             )
+
+    def _varlen(self, **call: Any) -> None:
+        spec = self.spec
+        masks = {"causal": spec.causal, "window_size": self._window}
+        self.plugin.sdk.flash_attn_varlen_func(
+            softmax_scale=spec.scale, softcap=spec.softcap or 0.0, **masks, **self._sinks, **call
+        )
+
+
+class SinkAttention(PagedAttention):
+    needs = (
+        "flash_attn_varlen_func",
+        "flash_attn_with_kvcache",
+        "flash_attn_with_kvcache(sinks=)",
+        "vllm_reshape_and_cache",
+    )
+
+    def _decode(self, q: Tensor, keys: Tensor, values: Tensor, batch: Batch, out: Tensor) -> None:
+        self.plugin.sdk.flash_attn_with_kvcache(
+            q=q[:, None],
+            k_cache=keys,
+            v_cache=values,
+            block_table=decode_table(batch),
+            cache_seqlens=batch.kv_lens.clamp(min=1),
+            max_query_len=1,
+            cu_query_lens=_one_query_each(q),
+            softmax_scale=self.spec.scale,
+            causal=True,
+            window_size=self._window,
+            softcap=self.spec.softcap or 0.0,
+            out=out[:, None],
+            use_cuda_graph=is_capturing(),
+            max_context_len=max(batch.max_kv_len, 1),
+            **self._sinks,
+        )
+
+
+class VarlenAttention(PagedAttention):
+    """Decodes with the prefill op too, which alone takes heads of 512."""
+
+    # Only releases that have sinks are known to take that size.
+    needs = ("flash_attn_varlen_func", "flash_attn_with_kvcache(sinks=)", "vllm_reshape_and_cache")
+
+    def _decode(self, q: Tensor, keys: Tensor, values: Tensor, batch: Batch, out: Tensor) -> None:
+        self._varlen(
+            q=q,
+            k=keys,
+            v=values,
+            cu_seqlens_q=_one_query_each(q),
+            cu_seqlens_k=_running_totals(batch.kv_lens.clamp(min=1)),
+            max_seqlen_q=1,
+            max_seqlen_k=max(batch.max_kv_len, 1),
+            block_table=decode_table(batch),
+            out=out,
+        )
+
+
+def _one_query_each(q: Tensor) -> Tensor:
+    return torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
 
 
 def _head_major(cache: KVCache) -> tuple[Tensor, Tensor]:

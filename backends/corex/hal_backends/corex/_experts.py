@@ -8,20 +8,32 @@ from torch import Tensor
 from hal.vendor import Extent, is_capturing
 from hal_backends._adapter_kit.moe import LocalExperts, zero_row_scales
 
-_STAGES = ("moe_compute_token_index_ep", "moe_output_reduce_sum")
-_CAPTURED_INDEX = "moe_compute_token_index_for_decode"
+STAGES = ("moe_compute_token_index_ep", "moe_output_reduce_sum")
+CAPTURED_INDEX = "moe_compute_token_index_for_decode"
 _NATIVE = "ixformer_native"
+_BLOCK_ROWS = 64  # of the matmul over aligned blocks
 
 
 @dataclass(frozen=True)
-class _Sorting:
+class Sorting:
     """In the SDK's words, "src" is a pair's index token * k + choice, and "dst" its row after sorting by expert."""
 
     ids: Tensor
     src_to_dst: Tensor
     dst_to_src: Tensor
-    counts: Tensor  # on the device for the gemv, and on the host for the gemm
-    captured: bool
+    counts: Tensor
+    host_counts: Tensor | None  # None under capture
+
+    @property
+    def captured(self) -> bool:
+        return self.host_counts is None
+
+    def row_experts(self) -> Tensor:
+        return self.ids.flatten()[self.dst_to_src.long()]
+
+    def result_rows(self, scatter: Tensor | None) -> int:
+        """A matmul that unsorts has a row for every pair, and leaves those of dropped pairs unwritten."""
+        return len(self.dst_to_src) if scatter is None else self.ids.numel()
 
     def expansion(self) -> dict[str, object]:
         return {
@@ -37,8 +49,8 @@ class _StagedExperts(LocalExperts):
         super().prepare()
         self.sdk = self.plugin.sdk
 
-    def run_pairs(self, x: Tensor, sorting: _Sorting, out: Tensor) -> None:
-        """Write each sorted pair's result to its row of `out`, [T * k, H]."""
+    def run_pairs(self, x: Tensor, sorting: Sorting) -> Tensor:
+        """Each pair's result, [T * k, H]. Rows of pairs that were dropped may hold anything."""
         raise NotImplementedError
 
     def __call__(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
@@ -46,61 +58,104 @@ class _StagedExperts(LocalExperts):
         sorting = self._sort_on_device(local, live) if is_capturing() else self._sort(local)
         if not len(sorting.dst_to_src):
             return x.new_zeros(x.shape)
-        pairs, dead = x.new_empty(ids.numel(), x.shape[1]), ~live.flatten()
-        self.run_pairs(x.contiguous(), sorting, pairs)
+        pairs, dead = self.run_pairs(x.contiguous(), sorting), ~live.flatten()
         if sorting.captured or len(sorting.dst_to_src) < len(pairs):
             pairs.masked_fill_(dead[:, None], 0)  # the sum may multiply masked rows by 0, which keeps a NaN
         return self.sdk.moe_output_reduce_sum(input=pairs.unflatten(0, ids.shape), topk_weight=weights, mask=dead)
 
-    def _sort(self, local: Tensor) -> _Sorting:
+    def _sort(self, local: Tensor) -> Sorting:
         # Dead pairs belong to one more expert, which the range leaves out.
         src_to_dst, dst_to_src, counts, _, _ = self.sdk.moe_compute_token_index_ep(
             topk_ids=local, num_experts=self.count + 1, start_expert_id=0, end_expert_id=self.count
         )
-        return _Sorting(local, src_to_dst, dst_to_src, counts.cpu(), captured=False)
+        return Sorting(local, src_to_dst, dst_to_src, counts, counts.cpu())
 
-    def _sort_on_device(self, local: Tensor, live: Tensor) -> _Sorting:
+    def _sort_on_device(self, local: Tensor, live: Tensor) -> Sorting:
         # Dropping pairs would change a shape, so expert 0 computes the dead ones.
         local = torch.where(live, local, 0)
         index = self.sdk.moe_compute_token_index_for_decode(topk_ids=local, num_experts=self.count)
-        return _Sorting(local, index[0], index[1], index[2], captured=True)
+        return Sorting(local, index[0], index[1], index[2], None)
 
 
-class HalfExperts(_StagedExperts):
-    needs: tuple[str, ...] = (*_STAGES, "moe_expand_input", "moe_w16a16_group_gemm", "silu_and_mul")
+class HalfActivations(_StagedExperts):
+    """The stages between which rows stay in the op's dtype."""
+
+    def matmul(self, rows: Tensor, name: str, sorting: Sorting, scatter: Tensor | None) -> Tensor:
+        """Sorted rows by their experts' matrices. With `scatter`, row j of the product goes to row scatter[j]."""
+        raise NotImplementedError
+
+    def run_pairs(self, x: Tensor, sorting: Sorting) -> Tensor:
+        rows = self.sdk.moe_expand_input(hidden_states=x, **sorting.expansion())
+        hidden = self.matmul(rows, "w13", sorting, None)
+        # The dtype of the matmuls' own bias argument is unknown.
+        if self.spec.has_bias:
+            hidden += self.tensors["b13"][sorting.row_experts().long()]
+        hidden = self.sdk.silu_and_mul(input=hidden) if self.plain_swiglu else self.activate_in_torch(hidden)
+        out = self.matmul(hidden, "w2", sorting, sorting.dst_to_src)
+        if self.spec.has_bias:
+            out += self.tensors["b2"][sorting.ids.flatten().long().clamp(max=self.count - 1)]
+        return out
+
+
+class HalfExperts(HalfActivations):
+    needs: tuple[str, ...] = (*STAGES, "moe_expand_input", "moe_w16a16_group_gemm", "silu_and_mul")
 
     def prepare(self) -> None:
         super().prepare()
         self.tensors |= {name: self.tensors[name].contiguous() for name in ("w13", "w2")}
 
-    def run_pairs(self, x: Tensor, sorting: _Sorting, out: Tensor) -> None:
-        rows = self.sdk.moe_expand_input(hidden_states=x, **sorting.expansion())
-        hidden = x.new_empty(len(rows), self.tensors["w13"].shape[1])
-        self._matmul(rows, "w13", sorting, None, hidden)
-        # The shape and dtype of the matmuls' own bias argument are unknown.
-        if self.spec.has_bias:
-            hidden += self.tensors["b13"][sorting.ids.flatten()[sorting.dst_to_src.long()].long()]
-        hidden = self.sdk.silu_and_mul(input=hidden) if self.plain_swiglu else self.activate_in_torch(hidden)
-        self._matmul(hidden, "w2", sorting, sorting.dst_to_src, out)
-        if self.spec.has_bias:
-            out += self.tensors["b2"][sorting.ids.flatten().long().clamp(max=self.count - 1)]
-
-    def _matmul(self, rows: Tensor, weight: str, sorting: _Sorting, scatter: Tensor | None, out: Tensor) -> None:
-        arguments = {"input": rows, "weight": self.tensors[weight], "output_dtype": out.dtype, "output": out}
+    def matmul(self, rows: Tensor, name: str, sorting: Sorting, scatter: Tensor | None) -> Tensor:
+        weight = self.tensors[name]
+        out = rows.new_empty(sorting.result_rows(scatter), weight.shape[1])
+        arguments = {"input": rows, "weight": weight, "output_dtype": out.dtype, "output": out}
         arguments |= {"dst_to_src": scatter, "bias": None, "format": "TN"}
         if sorting.captured:
             self.sdk.moe_w16a16_group_gemv(tokens_per_experts_gpu=sorting.counts, **arguments)
         else:
-            self.sdk.moe_w16a16_group_gemm(tokens_per_experts=sorting.counts, **arguments)
+            self.sdk.moe_w16a16_group_gemm(tokens_per_experts=sorting.host_counts, **arguments)
+        return out
 
 
 class CapturableHalfExperts(HalfExperts):
-    needs = (*HalfExperts.needs, _CAPTURED_INDEX, "moe_w16a16_group_gemv")
+    needs = (*HalfExperts.needs, CAPTURED_INDEX, "moe_w16a16_group_gemv")
+
+
+class AlignedBlockExperts(HalfExperts):
+    """The only 16-bit matmul of ixformer 0.6. Each sorted row goes in as a token with one choice."""
+
+    needs = (*STAGES, "moe_expand_input", "vllm_moe_align_block_size", "vllm_invoke_fused_moe_kernel", "silu_and_mul")
+
+    def matmul(self, rows: Tensor, name: str, sorting: Sorting, scatter: Tensor | None) -> Tensor:
+        weight, ids = self.tensors[name], sorting.row_experts()[:, None]
+        # A place that holds the number of rows is padding.
+        places = ids.new_full((len(ids) + self.count * (_BLOCK_ROWS - 1),), len(ids))
+        blocks = places, ids.new_zeros(len(ids) + self.count), ids.new_zeros(1)
+        self.sdk.vllm_moe_align_block_size(ids, self.count, _BLOCK_ROWS, *blocks)
+        product, unused_weights = (
+            rows.new_empty(len(rows), 1, weight.shape[1]),
+            torch.ones_like(ids, dtype=torch.float32),
+        )
+        self.sdk.vllm_invoke_fused_moe_kernel(
+            rows,
+            weight,
+            product,
+            unused_weights,
+            ids,
+            *blocks,
+            mul_routed_weight=False,
+            top_k=1,
+            block_size_m=_BLOCK_ROWS,
+        )
+        if scatter is None:
+            return product[:, 0]
+        out = rows.new_empty(sorting.result_rows(scatter), weight.shape[1])
+        out[scatter.long()] = product[:, 0]
+        return out
 
 
 class Int8Experts(_StagedExperts):
     needs: tuple[str, ...] = (
-        *_STAGES,
+        *STAGES,
         "moe_expand_input_dynamic_scaled_int8",
         "activation_dynamic_scaled_int8",
         "moe_w8a8_group_gemm",
@@ -112,12 +167,11 @@ class Int8Experts(_StagedExperts):
         # The ids are local, so it does not matter whether the ops expect a global or a local table.
         self._smooth = {name: t.to(self.spec.dtype) for name, t in self.tensors.items() if name.endswith("_smooth")}
 
-    def run_pairs(self, x: Tensor, sorting: _Sorting, out: Tensor) -> None:
+    def run_pairs(self, x: Tensor, sorting: Sorting) -> Tensor:
         rows, scales = self.sdk.moe_expand_input_dynamic_scaled_int8(
             hidden_states=x, topk_ids=sorting.ids, smooth_scales=self._smooth.get("w13_smooth"), **sorting.expansion()
         )
-        hidden = x.new_empty(len(rows), 2 * self.spec.intermediate_size)
-        self._matmul(rows, scales, "w13", sorting, None, hidden)
+        hidden = self._matmul(rows, scales, "w13", sorting, None)
         rows, scales = self.sdk.activation_dynamic_scaled_int8(
             input=hidden,
             smooth_scales=self._smooth.get("w2_smooth"),
@@ -125,31 +179,25 @@ class Int8Experts(_StagedExperts):
             topk_ids=sorting.ids,
             act_type="swiglu",
         )
-        self._matmul(rows, scales, "w2", sorting, sorting.dst_to_src, out)
+        return self._matmul(rows, scales, "w2", sorting, sorting.dst_to_src)
 
-    def _matmul(
-        self, rows: Tensor, scales: Tensor, weight: str, sorting: _Sorting, scatter: Tensor | None, out: Tensor
-    ) -> None:
-        matmul = self.sdk.moe_w8a8_group_gemv if sorting.captured else self.sdk.moe_w8a8_group_gemm
-        matmul(
-            input=rows,
-            weight=self.tensors[weight].mT,
-            i_scales=zero_row_scales(scales),
-            w_scales=self.tensors[f"{weight}_scale"],
-            output_dtype=out.dtype,
-            tokens_per_experts=sorting.counts,
-            dst_to_src=scatter,
-            format=0 if sorting.captured else "NN",  # the same format, which the gemv takes as a number
-            output=out,
-        )
+    def _matmul(self, rows: Tensor, scales: Tensor, name: str, sorting: Sorting, scatter: Tensor | None) -> Tensor:
+        weight, dtype = self.tensors[name].mT, self.spec.dtype
+        arguments = {"input": rows, "weight": weight, "output_dtype": dtype, "dst_to_src": scatter}
+        arguments |= {"i_scales": zero_row_scales(scales), "w_scales": self.tensors[f"{name}_scale"]}
+        if sorting.captured:  # the gemv takes the same format as a number, and is not known to take an output
+            return self.sdk.moe_w8a8_group_gemv(tokens_per_experts=sorting.counts, format=0, **arguments)
+        out = rows.new_empty(sorting.result_rows(scatter), weight.shape[2], dtype=dtype)
+        self.sdk.moe_w8a8_group_gemm(tokens_per_experts=sorting.host_counts, format="NN", output=out, **arguments)
+        return out
 
 
 class CapturableInt8Experts(Int8Experts):
-    needs = (*Int8Experts.needs, _CAPTURED_INDEX, "moe_w8a8_group_gemv")
+    needs = (*Int8Experts.needs, CAPTURED_INDEX, "moe_w8a8_group_gemv")
 
 
 class GroupLayoutExperts(LocalExperts):
-    """ivcore30's expert parallelism, which skips other ranks' pairs without reading a count on the host."""
+    """ivcore30's path, which skips other ranks' pairs without reading a count on the host."""
 
     needs = (
         "moe_compute_token_index_ep_group_layout",

@@ -2,9 +2,12 @@
 
 from torch import Tensor
 
+from hal import RouterSpec
 from hal.portable import ComposedMoE
 from hal.vendor import RouterKernel
 from hal_backends._adapter_kit.moe import finish_weights, finite_logits
+
+_ABOVE_ZERO = 2.0**-20
 
 
 class TopkSoftmax(RouterKernel):
@@ -21,6 +24,9 @@ class TopkSoftmax(RouterKernel):
 class GroupedTopk(RouterKernel):
     needs = ("moe_grouped_topk",)
 
+    def prepare(self) -> None:
+        self._bias = _lifted(self.tensors["selection_bias"], self.spec) if self.spec.has_selection_bias else None
+
     def __call__(self, logits: Tensor, token_ids: Tensor | None) -> tuple[Tensor, Tensor]:
         spec = self.spec
         weights, ids = self.plugin.sdk.moe_grouped_topk(
@@ -29,6 +35,7 @@ class GroupedTopk(RouterKernel):
             num_expert_group=spec.num_groups,
             topk_group=spec.top_groups,
             scoring_func=spec.scoring,
+            e_score_correction_bias=self._bias,  # float32, since it must have the logits' dtype
             renormalize=False,  # the op divides by the bare sum, and sigmoids can all be 0
         )
         return finish_weights(weights, spec, renormalized=False), ids
@@ -51,3 +58,15 @@ class OverlappedMoE(ComposedMoE):
         finally:
             main.wait_stream(self._side)
         return routed + shared
+
+
+def _lifted(bias: Tensor, spec: RouterSpec) -> Tensor:
+    """The bias plus a constant, which changes no choice, such that every chosen expert's biased score is positive.
+
+    The op gives the experts of a dropped group the score 0, with which they would beat those.
+    """
+    if spec.top_groups == spec.num_groups:
+        return bias
+    needed_of_each_group = -(-spec.top_k // spec.top_groups)
+    lowest = bias.view(spec.num_groups, -1).topk(needed_of_each_group).values.nan_to_num(neginf=0.0).min()
+    return bias + (_ABOVE_ZERO * (1 + lowest.abs()) - lowest).clamp(min=0)

@@ -1,5 +1,6 @@
 """Finding the card, and the functions that its ixformer has."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from importlib import import_module
@@ -15,13 +16,17 @@ from hal_backends.corex import _offers
 _MODULES = ("ixformer.inference.functions", "ixformer.contrib.vllm_flash_attn")
 # These bindings repeat many public names with other arguments, so only the delta rule is taken from them.
 _PRIVATE_FUNCTIONS = ("chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule")
+_SINKS = "flash_attn_with_kvcache(sinks=)"
 _ADDED_IN_0_7 = {
     *_PRIVATE_FUNCTIONS,
+    _SINKS,
     "moe_compute_token_index_for_decode",
     "moe_w16a16_group_gemm",
     "moe_w16a16_group_gemv",
+    "moe_w4a16_group_gemv",
     "moe_w8a8_group_gemv",
     "rms_norm_qk",
+    "sparse_flash_attn",
 }
 
 
@@ -57,12 +62,19 @@ class CorexPlugin(SdkPlugin):
         return self.runtime.Stream()
 
     def _describe(self, ixformer: Any, device: str) -> Target:
-        chip = str(getattr(optional_module("ixformer.cuda"), "cuda_arch", "unknown Iluvatar chip"))
+        # 0.6 has no `ixformer.cuda`, and keeps its version in a module of its own.
+        chip = str(getattr(optional_module("ixformer.cuda"), "cuda_arch", None) or self.runtime.get_device_name(device))
+        version = getattr(optional_module("ixformer.version") or ixformer, "__version__", "of unknown version")
         public = [name for name in self.functions_for(chip) if name not in _PRIVATE_FUNCTIONS]
         found = self.load(public, [optional_module(name) for name in _MODULES])
         bindings = getattr(optional_module("ixformer._C"), "infer", None)
         found += self.load(_PRIVATE_FUNCTIONS, [bindings])
-        return self._target(device, chip, getattr(ixformer, "__version__", "of unknown version"), found)
+        if (
+            "flash_attn_with_kvcache" in found
+            and "sinks" in inspect.signature(self.sdk.flash_attn_with_kvcache).parameters
+        ):
+            found += (_SINKS,)
+        return self._target(device, chip, version, found)
 
     def _target(self, device: str, chip: str, version: str, functions: Sequence[str]) -> Target:
         target = Target(
@@ -72,6 +84,7 @@ class CorexPlugin(SdkPlugin):
             features=tuple(sorted(functions)),
             cache_layout="head_major",
             collective="nccl",
+            gaps=_offers.GAPS,
         )
         return self.with_gaps(target)
 
