@@ -6,6 +6,7 @@ import sys
 import weakref
 from contextlib import contextmanager
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -225,7 +226,7 @@ def test_a_tape_sees_launches_on_a_gpu(cuda):
 
 def test_ranks_exchange_objects_on_their_own_gpu(cuda, monkeypatch):
     monkeypatch.setattr(torch.distributed, "all_gather_object", lambda *args, group: cuda.work("gather"))
-    gather_objects(1, SimpleNamespace(size=lambda: 2), torch.device("cuda:1"))
+    gather_objects(1, Mock(size=lambda: 2), torch.device("cuda:1"))
     assert cuda.log == ["gather on 0 of cuda:1"]
 
 

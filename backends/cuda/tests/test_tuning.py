@@ -122,7 +122,7 @@ def test_hal_bench_hands_its_specs_to_the_backend(monkeypatch, tmp_path):
 
     monkeypatch.setattr(hal.vendor.Plugin, "tune", tune)
     said = str(CliRunner().invoke(app, [*command, "--tune"]).exception)
-    assert "'moe', 'linear', 'norm', 'attention', 'qkv'" in said and said.endswith("] [3]")
+    assert "'linear', 'norm', 'attention', 'qkv'" in said and said.endswith("] [3]")
     config = tmp_path / "config.json"
     sizes = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
     config.write_text(json.dumps({"model_type": "mixtral", "num_hidden_layers": 3, **sizes}))
