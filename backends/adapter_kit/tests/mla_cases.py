@@ -13,8 +13,7 @@ def deepseek_kernels(backend, family, graph):
     pytest.importorskip("transformers")
     from hal.models.testing import assert_matches_transformers
 
-    # Rounding would change which keys a small top-k picks, so this one takes them all.
-    sizes = SIZES | ({"index_head_dim": 64, "index_topk": 16} if family == "deepseek_v32" else {})
+    sizes = SIZES | ({"index_head_dim": 64, "index_topk": 9} if family == "deepseek_v32" else {})
     supports = assert_matches_transformers(backend, family, dtype=torch.bfloat16, sizes=sizes, steps=6, graph=graph)
     kernels = defaultdict(set)
     while supports:

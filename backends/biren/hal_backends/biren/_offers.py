@@ -47,11 +47,12 @@ def for_br2xx() -> list[Offer]:
         "window": ANY,
     }
     dense = mla.DENSE_LIMITS | {"block_size": Limit(multiple_of=_latent.PAGE)}
+    sparse = mla.SPARSE_LIMITS | {"num_heads": Limit(maximum=128, note="FlashMLA takes 64 or 128")}
     return [
         *_routers_of_br2xx(),
         _attention.PagedAttention.declare("suattention", attention, graph="decode", finite_slots="sequence"),
         _latent.FlashMla.declare("flash_mla", dense, graph="any", switches=[mla.SWITCH]),
-        _latent.SparseFlashMla.declare("flash_mla_sparse", mla.SPARSE_LIMITS, graph="any"),
+        _latent.SparseFlashMla.declare("flash_mla_sparse", sparse, graph="any"),
         _linear(FLOAT),
     ]
 
