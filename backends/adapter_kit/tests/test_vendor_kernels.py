@@ -8,7 +8,9 @@ import hal
 from hal.testing import compare_samples, run_sample, sample_weights
 
 
-@pytest.mark.parametrize("chip", [pytest.param(c, marks=pytest.mark.slow) if "ascend-a" in c else c for c in CHIPS])
+@pytest.mark.parametrize(
+    "chip", [pytest.param(c, marks=pytest.mark.slow) if "ascend" in c and "310p" not in c else c for c in CHIPS]
+)
 def test_every_kernel_is_right_and_gives_its_weights_back(emulated, chip):
     backend, reached = emulated(chip.split("-")[0], **CHIPS[chip]), set()
     for claims, _, spec in native_cases(backend):

@@ -10,6 +10,7 @@ from hal.testing import compare_samples, run_sample, sample_weights
 CHIPS = {
     "ascend-a2": {"chip": "a2"},
     "ascend-a3": {"chip": "a3", "version": "2.10.0.post4"},
+    "ascend-950": {"chip": "950"},
     "ascend-310p": {"chip": "310p"},
     "corex-0.7": {"chip": "ivcore11"},
     "corex-0.6": {"version": "0.6.0"},
@@ -72,6 +73,13 @@ def specs(dtype="bfloat16"):
         "adjacent rope": qkv(None, {"pairing": "adjacent"}, projected=True),
         "partial rope": qkv("across_heads", {"pairing": "adjacent", "rotary_dim": 32}, projected=True),
         "deltanet": hal.DeltaNetSpec(2, 4, 16, 16, dtype, state_dtype="bfloat16"),
+        "latent rope": hal.LatentQKVSpec(
+            latent(), 32, rope=hal.RopeSpec(pairing="adjacent"), projected=True, deinterleaved=None
+        ),
+        "indexer": hal.IndexerSpec(8, 128, 4, dtype),
+        "fp8 experts": hal.ExpertsSpec(6, 2, 128, 128, dtype, quant="fp8+fp8"),
+        "fp8_row experts": experts(quant="fp8_row", has_bias=True),
+        "mxfp4 experts": experts(quant="mxfp4", activation="gpt_oss", has_bias=True),
     }
 
 
@@ -108,6 +116,10 @@ def exercise(backend, op):
         return step if backend is None or op.support.graph == "none" else hal.GraphRunner(backend, step, [bucket])
 
     results = {f"sample {name}": value for name, value in run_sample(op, 9, seed=5).items()}
+    if op.spec.op in ("latent_qkv", "indexer"):  # their samples know how to compare a cache and a choice
+        modes = {"padded": "padded", "graph": "replayed" if backend else "eager"}
+        samples = {title: run_sample(op, 7, mode=mode) for title, mode in modes.items()}
+        return results | {f"{title} {name}": each[name] for title, each in samples.items() for name in each}
     run = {"router": _router, "experts": _experts, "moe": _rows, "linear": _rows, "norm": _rows}.get(op.spec.op, _steps)
     return results | run(op, graphed)
 

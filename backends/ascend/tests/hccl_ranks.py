@@ -15,6 +15,15 @@ from hal_backends.ascend import _stand_in
 
 RANK = int(sys.argv[1])
 DISPATCH, COMBINE = "npu_moe_distribute_dispatch_v2", "npu_moe_distribute_combine_v2"
+COMMUNICATORS = []
+
+
+def communicator_number(op):
+    """0 for the process group that was given, and then in order of first use."""
+    communicator = _stand_in.installed().communicators[op._kernel._exchange._communicator].backend
+    if not any(communicator is known for known in COMMUNICATORS):
+        COMMUNICATORS.append(communicator)
+    return [communicator is known for known in COMMUNICATORS].index(True)
 
 
 def run(options=None, *, held=None, max_tokens=6, hidden=64, **fields):
@@ -30,7 +39,7 @@ def run(options=None, *, held=None, max_tokens=6, hidden=64, **fields):
         warnings.simplefilter("always")
         op = backend.build(spec, **weights, expert_map=expert_map, ep_group=dist.group.WORLD)
     calls = _stand_in.installed().calls
-    at_build, found, expected = calls[DISPATCH], {}, {}
+    at_build, found, expected = calls.copy(), {}, {}
 
     def step(x, weights, ids):
         return op(x, routing=(weights, ids), exchange="all_to_all")
@@ -46,15 +55,21 @@ def run(options=None, *, held=None, max_tokens=6, hidden=64, **fields):
         found[str(counts)], expected[str(counts)] = call(*inputs).clone(), whole(inputs[0], routing=inputs[1:])
     return {
         "wrong": compare_samples(spec, found, expected),
-        "dispatches": calls[DISPATCH] - at_build,
-        "warned": any("HCCL dispatch failed its check" in str(warning.message) for warning in caught),
+        "dispatches": calls[DISPATCH] - at_build[DISPATCH],
+        "sorts": calls["npu_moe_init_routing_v2"] - at_build["npu_moe_init_routing_v2"],
+        "communicator": getattr(op._kernel._exchange, "_communicator", None) and communicator_number(op),
+        "warnings": [str(each.message) for each in caught if "HCCL dispatch failed its check" in str(each.message)],
     }
 
 
 dist.init_process_group("gloo", f"file://{sys.argv[2]}", timedelta(seconds=120), 2, RANK)
+COMMUNICATORS.append(dist.group.WORLD._get_backend(torch.device("cpu")))
 report = {
     "float": run(),
     "w8a8": run(quant=hal.QuantSpec(scheme="w8a8", smooth=True)),
+    "unsmoothed w8a8": run(quant="w8a8"),
+    "experts out of order": run(held=[3 * RANK + place for place in (2, 0, 1)]),
+    "another bound": run(max_tokens=7),
     "a3": run({"chip": "a3"}, hidden=1024),
     "wide limits": run({"hccl_limits": "wide"}),
     "portable experts": run(quant="w8a16"),
@@ -64,6 +79,8 @@ report = {
     "zeros": run({"faults": {COMBINE: "zeros"}}),
     "weighted input": run(weight_input=True),
 }
+os.environ["HCCL_BUFFSIZE"] = "4" if RANK else "200"
+report["small buffer on one rank"] = run()
 os.environ["HAL_ASCEND_HCCL"] = "0"
 report["turned off"] = run()
 print(json.dumps(report), flush=True)

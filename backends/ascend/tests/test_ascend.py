@@ -1,15 +1,11 @@
-import json
-import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-from vendor_cases import build, specs
+from vendor_cases import assert_right, build, specs
 
 import hal
-from hal.testing import run_sample
+from hal.testing import compare_samples, run_sample
 from hal_backends.ascend import _stand_in
 
 
@@ -87,9 +83,10 @@ def test_each_chip_has_its_own_experts():
         for chip, known in hal.known_capabilities("ascend").items()
     }
     assert kernels == {
-        "a2": ["routing_v2", "routing_v2_w8a8", "routing_v1"],
-        "a3": ["routing_v2", "routing_v2_w8a8"],
-        "310p": ["argsort"],
+        "a2": ["routing_v2", "routing_v2_w8a8", "routing_v2_int4", "routing_v1"],
+        "a3": ["routing_v2", "routing_v2_w8a8", "routing_v2_int4"],
+        "950": ["routing_v2", "routing_v2_fp8", "routing_v2_fp8_row", "routing_v2_mxfp4", "routing_v2_int4"],
+        "310p": ["argsort", "argsort_w8a8"],
     }
 
 
@@ -105,26 +102,68 @@ def test_layers_share_one_rope_table(emulated):
     assert first._kernel._table is second._kernel._table
 
 
-@pytest.mark.parametrize("chip", ["910", "310b", "950"])
+@pytest.mark.parametrize("chip", ["910", "310b"])
 def test_other_chips_are_refused(emulated, chip):
-    with pytest.raises(hal.BackendUnavailable, match="supported: A2, A3 and 310P"):
+    with pytest.raises(hal.BackendUnavailable, match="supported: A2, A3, 950 and 310P"):
         emulated("ascend", chip=chip)
 
 
-@pytest.mark.slow
-def test_two_ranks_exchange_tokens_over_hccl_or_say_why_not(tmp_path):
-    script = [sys.executable, Path(__file__).with_name("hccl_ranks.py")]
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
-    ranks = [subprocess.Popen([*script, rank, tmp_path / "store"], stdout=subprocess.PIPE, env=env) for rank in "01"]
-    try:
-        reports = [json.loads(rank.communicate(timeout=400)[0].splitlines()[-1]) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    over_hccl = {"float", "w8a8", "a3", "wide limits", "portable experts"}
-    warned = {"changed signature", "zeros"}
-    for report in reports:
-        assert len(report) == 11
-        assert {case: found["wrong"] for case, found in report.items() if found["wrong"]} == {}
-        assert {case for case, found in report.items() if found["dispatches"]} == over_hccl
-        assert {case for case, found in report.items() if found["warned"]} == warned
+def test_the_newest_a3_is_known(emulated, monkeypatch):
+    plugin = emulated("ascend")._plugin
+    monkeypatch.setattr(plugin.runtime, "get_soc_version", lambda: 256)
+    assert plugin._describe(sys.modules["torch_npu"], "cpu").chip == "a3"
+
+
+@pytest.mark.parametrize(("version", "scatters"), [("2.8.0", False), ("2.9.0", False), ("2.9.0.post2", True)])
+def test_attention_stays_native_where_the_scatter_has_no_cache_mode(emulated, version, scatters):
+    backend, reference = emulated("ascend", strict=True, version=version), hal.get_backend("reference")
+    for label, kernel in [("attention", "fused_infer_attention"), ("mrope", "mrope" if scatters else "rotary_mul")]:
+        op = build(backend, specs()[label])
+        assert op.support.kernel == kernel
+        assert compare_samples(op.spec, run_sample(op, 7), run_sample(build(reference, op.spec), 7)) is None
+    assert bool(_stand_in.installed().calls["npu_scatter_pa_kv_cache"]) == scatters
+    assert ("has no cache_mode" in backend.capabilities.target.gaps.get("qkv", "")) != scatters
+
+
+@pytest.mark.parametrize("version", ["2.8.0", "2.9.0"])
+@pytest.mark.parametrize("label", ["experts", "latent"])
+def test_older_wheels_keep_experts_and_latent_attention(emulated, version, label):
+    backend = emulated("ascend", strict=True, version=version)
+    assert_right(backend, build(backend, specs()[label]))
+
+
+def test_tiled_int8_weights_need_their_multiples():
+    a2 = hal.known_capabilities("ascend")["a2"]
+
+    def is_native(spec_type, *sizes):
+        return a2.supports(spec_type(*sizes, "bfloat16", quant="w8a8")).native
+
+    assert [is_native(hal.LinearSpec, *sizes) for sizes in [(48, 32), (40, 32), (48, 48)]] == [True, False, False]
+    assert [is_native(hal.ExpertsSpec, 4, 2, hidden, 64) for hidden in (96, 80)] == [True, False]
+
+
+@pytest.mark.parametrize("chip", ["310p", "a2"])
+def test_only_310p_has_its_compiler_turned_off(emulated, monkeypatch, chip):
+    plugin, modes = emulated("ascend", chip=chip)._plugin, []
+    monkeypatch.setattr(plugin.runtime, "set_compile_mode", lambda jit_compile: modes.append(jit_compile))
+    plugin._describe(sys.modules["torch_npu"], "cpu")
+    assert modes == ([False] if chip == "310p" else [])
+
+
+def test_310p_is_offered_only_what_its_ops_take():
+    chip = hal.known_capabilities("ascend")["310p"]
+
+    def kernel(head_dim, pairing):
+        attention = hal.AttentionSpec(4, 2, head_dim, "float16")
+        return chip.supports(hal.QKVSpec(attention, 32, rope=hal.RopeSpec(pairing=pairing), projected=True)).kernel
+
+    assert [kernel(128, "half"), kernel(96, "half"), kernel(128, "adjacent")] == ["apply_rotary", *["portable"] * 2]
+    assert [chip.supports(hal.NormSpec(size, "float16")).native for size in (16, 15)] == [True, False]
+
+
+def test_310p_unsorts_more_pairs_than_float16_can_count(emulated, monkeypatch):
+    spec = hal.ExpertsSpec(4, 2, 16, 16, "float16")
+    expected = run_sample(build(hal.get_backend("reference"), spec), 1500)
+    op = build(emulated("ascend", chip="310p", strict=True), spec)
+    monkeypatch.setattr(torch.Tensor, "argsort", lambda keys: torch.argsort(keys.half()))
+    assert compare_samples(spec, run_sample(op, 1500), expected) is None

@@ -92,10 +92,12 @@ def adapter_calls(version):
                     run_sample(op, 7), run_sample(op, 3, decode=True), op.weights()
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         spec = hal.MoESpec(hal.RouterSpec(4, 2), hal.ExpertsSpec(4, 2, 64, 64, "bfloat16"), max_tokens=4)
-        HcclExchange(spec, dist.group.WORLD, backend._plugin.sdk).prepare(torch.zeros(4, dtype=torch.int64), None)
+        HcclExchange(spec, dist.group.WORLD, backend._plugin.sdk, "a2").prepare(torch.zeros(4, dtype=torch.int64), None)
         dist.destroy_process_group()
     finally:
         _stand_in.uninstall()
+    if "npu_scatter_pa_kv_cache" not in features:
+        features.remove("npu_mrope")  # its kernel needs both
     assert {entry[0] for entry in made.values()} == features
     return list(made.values())
 

@@ -1,8 +1,5 @@
 """QK-norm, RoPE, the KV store and fused attention."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import cache
 from itertools import accumulate
 from typing import Any
@@ -10,17 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hal import Batch, CaptureError, InvalidInput, KVCache
+from hal import Batch, KVCache
 from hal.portable import PortableQKV
-from hal.vendor import ActiveSequences, AttentionKernel, decode_table, is_capturing, rope_table
+from hal.vendor import ActiveSequences, AttentionKernel, decode_table, rope_table
 from hal_backends._adapter_kit.padding import with_padding_rows
+from hal_backends.ascend._lengths import decode_lengths, note_attention
 
+SCATTER = "npu_scatter_pa_kv_cache"
 _ROTARY_MODES = {"half": "half", "adjacent": "interleave"}
-_UNMASKED, _CAUSAL_BOTTOM_RIGHT, _BAND = 0, 3, 4
+_UNMASKED, CAUSAL_BOTTOM_RIGHT, _BAND = 0, 3, 4
 _MASK_SIZE = 2048
-_MAX_SEQUENCES, _MAX_DECODE_KEYS = 4096, 262144
-
-_watched: ContextVar[list[Batch] | None] = ContextVar("watched", default=None)
 
 
 class _NormedQKV(PortableQKV):
@@ -29,7 +25,7 @@ class _NormedQKV(PortableQKV):
 
 
 class MropeQKV(_NormedQKV):
-    needs = ("npu_rms_norm", "npu_mrope", "npu_scatter_pa_kv_cache")
+    needs = ("npu_rms_norm", "npu_mrope", SCATTER)
 
     def prepare(self) -> None:
         super().prepare()
@@ -57,30 +53,57 @@ class MropeQKV(_NormedQKV):
         _scatter(self.plugin.sdk, k, v, cache, slots)
 
 
-class RotaryMulQKV(_NormedQKV):
+class _TorchAnglesQKV(_NormedQKV):
     """Computes each token's angles in torch, so it takes any RoPE, and stores through `cache.write`."""
-
-    needs = ("npu_rms_norm", "npu_rotary_mul")
 
     def rotate(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         assert self.spec.rope
-        pairing = self.spec.rope.pairing
+        axis = 1 if self.spec.rope.pairing == "half" else 2
         cos, sin = (
-            torch.stack([angle, angle], 1 if pairing == "half" else 2).flatten(1)[:, None].to(q.dtype).contiguous()
+            torch.stack([angle, angle], axis).flatten(1)[:, None].to(q.dtype).contiguous()
             for angle in self.cos_sin(positions)
         )
         size = cos.shape[-1]
+        new_q, new_k = self.turn(q[..., :size], k[..., :size], cos, sin)
+        if size == q.shape[-1]:
+            return new_q, new_k
+        return torch.cat([new_q, q[..., size:]], -1), torch.cat([new_k, k[..., size:]], -1)
 
-        def turn(x: Tensor) -> Tensor:
-            head = x[..., :size].contiguous()
-            turned = self.plugin.sdk.npu_rotary_mul(head, cos, sin, rotary_mode=_ROTARY_MODES[pairing])
-            return turned if size == x.shape[-1] else torch.cat([turned, x[..., size:]], -1)
+    def turn(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        """Views of [T, heads, rotary_dim], by [T, 1, rotary_dim]."""
+        raise NotImplementedError
 
-        return turn(q), turn(k)
+
+class RotaryMulQKV(_TorchAnglesQKV):
+    needs = ("npu_rms_norm", "npu_rotary_mul")
+
+    def turn(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        assert self.spec.rope
+        mode = _ROTARY_MODES[self.spec.rope.pairing]
+        new_q, new_k = (self.plugin.sdk.npu_rotary_mul(x.contiguous(), cos, sin, rotary_mode=mode) for x in (q, k))
+        return new_q, new_k
+
+
+class ApplyRotaryQKV(_TorchAnglesQKV):
+    """310P's, whose norm takes its weight only in the input's dtype."""
+
+    needs = ("npu_rms_norm", "npu_apply_rotary_pos_emb")
+
+    def prepare(self) -> None:
+        super().prepare()
+        if self.spec.qk_norm:
+            self.norm_weights = [weight.to(self.spec.attention.dtype) for weight in self.norm_weights]
+
+    def turn(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        q, k = (x.clone(memory_format=torch.contiguous_format)[None] for x in (q, k))  # the op works in place
+        q, k = self.plugin.sdk.npu_apply_rotary_pos_emb(q, k, cos[None], sin[None], rotary_mode="half")
+        return q[0], k[0]
 
 
 class FusedAttention(AttentionKernel):
-    needs = ("npu_fused_infer_attention_score", "npu_scatter_pa_kv_cache")
+    """Stores with the scatter if the SDK has one that can write this layout, and otherwise in torch."""
+
+    needs = ("npu_fused_infer_attention_score",)
 
     def prepare(self) -> None:
         spec = self.spec
@@ -93,21 +116,13 @@ class FusedAttention(AttentionKernel):
             "sparse_mode": _UNMASKED,
         }
         if spec.causal:
-            self._options |= {"sparse_mode": _CAUSAL_BOTTOM_RIGHT, "atten_mask": _hidden_keys(self.device)}
+            self._options |= causal_options(self.device)
         if spec.window:
-            # Assumes that the band includes both its ends.
+            # The band includes both its ends.
             self._options |= {"sparse_mode": _BAND, "pre_tokens": spec.window - 1, "next_tokens": 0}
 
     def __call__(self, q: Tensor, cache: KVCache, batch: Batch) -> Tensor:
-        if batch.num_sequences > _MAX_SEQUENCES:
-            raise InvalidInput(f"batch has {batch.num_sequences} sequences; Ascend takes up to {_MAX_SEQUENCES}")
-        if (watched := _watched.get()) is not None:
-            watched.append(batch)
-        elif self.plugin.runtime.is_current_stream_capturing() and not is_capturing():  # an engine's graph
-            raise CaptureError(
-                "Ascend's attention takes its lengths from the host, and this graph would freeze them; "
-                "capture with hal.GraphRunner or backend.capture, or keep attention outside the graph"
-            )
+        note_attention(self.plugin, batch)
         if batch.decode_only:
             return self._attend(q, cache, decode_table(batch), decode_lengths(batch))
         real = ActiveSequences.of(batch)
@@ -117,7 +132,10 @@ class FusedAttention(AttentionKernel):
         return with_padding_rows(self._attend(q[: real.tokens], cache, batch.block_table[real.select], lengths), len(q))
 
     def store(self, k: Tensor, v: Tensor, cache: KVCache, slots: Tensor) -> None:
-        _scatter(self.plugin.sdk, k, v, cache, slots)
+        if hasattr(self.plugin.sdk, SCATTER):
+            _scatter(self.plugin.sdk, k, v, cache, slots)
+        else:
+            super().store(k, v, cache, slots)
 
     def _attend(self, q: Tensor, cache: KVCache, table: Tensor, lengths: dict[str, list[int]]) -> Tensor:
         # The op would read a 4-D cache as head-major.
@@ -127,30 +145,12 @@ class FusedAttention(AttentionKernel):
         )[0]
 
 
-def decode_lengths(batch: Batch) -> dict[str, list[int]]:
-    """Attention's host arguments for a decode batch. A padding row is a sequence with one key."""
-    assert batch.host
-    if (longest := max(batch.host.kv_lens)) > _MAX_DECODE_KEYS:
-        raise InvalidInput(f"batch has a sequence of {longest} keys; Ascend decodes up to {_MAX_DECODE_KEYS}")
-    return {
-        "actual_seq_lengths": list(range(1, batch.num_sequences + 1)),
-        "actual_seq_lengths_kv": [max(length, 1) for length in batch.host.kv_lens],
-    }
-
-
-@contextmanager
-def watch_attention() -> Iterator[list[Batch]]:
-    """Collects the batch of each attention call, whose lengths the caller is then to refresh."""
-    batches: list[Batch] = []
-    token = _watched.set(batches)
-    try:
-        yield batches
-    finally:
-        _watched.reset(token)
+def causal_options(device: torch.device) -> dict[str, Any]:
+    return {"sparse_mode": CAUSAL_BOTTOM_RIGHT, "atten_mask": _hidden_keys(device)}
 
 
 def _scatter(sdk: Any, k: Tensor, v: Tensor, cache: KVCache, slots: Tensor) -> None:
-    # Assumes that a negative slot is skipped.
+    # The op skips a negative slot.
     sdk.npu_scatter_pa_kv_cache(k.contiguous(), v.contiguous(), cache.k, cache.v, slots, cache_mode="Norm")
 
 

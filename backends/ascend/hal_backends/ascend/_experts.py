@@ -1,46 +1,65 @@
 """The experts: sort the (token, choice) pairs by expert, two grouped matmuls, and a weighted gather back."""
 
-from typing import ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from hal_backends._adapter_kit.moe import LocalExperts, zero_row_scales
-from hal_backends.ascend._matmul import from_nz, grouped_matmul, to_nz, weight_scale
+from hal_backends._adapter_kit.moe import LocalExperts
+from hal_backends.ascend._matmul import from_nz, grouped_matmul, to_nz
 
-_RUNNING_TOTALS, _COUNTS = 0, 1
-_DYNAMIC_INT8 = 1
+_MATRICES = {"w13": "b13", "w2": "b2"}  # each with its bias
+_COUNTS = 1
+_UNQUANTISED = -1
 
 
-class _GroupedExperts(LocalExperts):
-    tiled: ClassVar[bool] = False
+class GroupedExperts(LocalExperts):
+    """A weight format overrides `pack`, `unpack` and `project`, each of which gets a matrix's name."""
+
+    takes_sorted_rows = True
+    """Whether `feed_forward` may be called on rows that another op has sorted."""
 
     def prepare(self) -> None:
         super().prepare()
         self.sdk = self.plugin.sdk
-        if self.tiled:
-            self.w13, self.w2 = (to_nz(self.plugin, self.tensors.pop(name)) for name in ("w13", "w2"))
-        else:
-            self.tensors |= {name: self.tensors[name].contiguous() for name in ("w13", "w2")}
-            self.w13, self.w2 = self.tensors["w13"].mT, self.tensors["w2"].mT
-        bias_dtype = torch.float16 if self.spec.dtype is torch.float16 else torch.float32
-        self.b13, self.b2 = (self.tensors[n].to(bias_dtype) if self.spec.has_bias else None for n in ("b13", "b2"))
+        self.operands = {name: self.pack(name) for name in _MATRICES}
+        if self.spec.has_bias:
+            dtype = torch.float16 if self.spec.dtype is torch.float16 else torch.float32
+            for name, bias in _MATRICES.items():
+                self.operands[name]["bias"] = self.tensors[bias].to(dtype)
 
     def weights(self) -> dict[str, Tensor]:
-        if not self.tiled:
-            return self.tensors
-        return self.tensors | {"w13": from_nz(self.plugin, self.w13), "w2": from_nz(self.plugin, self.w2)}
+        return self.tensors | self.unpack("w13") | self.unpack("w2")
+
+    def pack(self, name: str) -> dict[str, Any]:
+        """The matmul's arguments for this matrix. It takes out of `self.tensors` what `unpack` can give back."""
+        return {"weight": self.tensors.pop(name).contiguous().mT}
+
+    def unpack(self, name: str) -> dict[str, Tensor]:
+        return {name: self.operands[name]["weight"].mT}
+
+    def project(self, name: str, rows: Tensor, ends: Tensor) -> Tensor:
+        return grouped_matmul(self.sdk, rows, ends=ends, **self.operands[name])
 
     def feed_forward(self, rows: Tensor, ends: Tensor) -> Tensor:
-        hidden = grouped_matmul(self.sdk, rows, self.w13, ends, bias=self.b13)
+        """Rows sorted by local expert, with the experts' running totals."""
+        hidden = self.project("w13", rows, ends)
         hidden = self.swiglu(hidden) if self.plain_swiglu else self.activate_in_torch(hidden)
-        return grouped_matmul(self.sdk, hidden, self.w2, ends, bias=self.b2)
+        return self.project("w2", hidden, ends)
 
     def swiglu(self, hidden: Tensor) -> Tensor:
         return self.sdk.npu_swiglu(hidden)
 
 
-class RoutingV2Experts(_GroupedExperts):
+class TiledExperts(GroupedExperts):
+    def pack(self, name: str) -> dict[str, Any]:
+        return {"weight": to_nz(self.plugin, self.tensors.pop(name).mT)}
+
+    def unpack(self, name: str) -> dict[str, Tensor]:
+        return {name: from_nz(self.plugin, self.operands[name]["weight"]).mT}
+
+
+class RoutingV2Experts(GroupedExperts):
     """Its index is token-major. It takes any number of tokens and choices, whatever the spec says."""
 
     needs: tuple[str, ...] = ("npu_moe_init_routing_v2", "npu_grouped_matmul", "npu_swiglu", "npu_moe_token_unpermute")
@@ -53,10 +72,13 @@ class RoutingV2Experts(_GroupedExperts):
 
     def run_pairs(self, x: Tensor, local: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The sorted results, each pair's row among them, and the experts' running totals."""
-        rows, index, ends, _ = self.sort(x, local, expert_tokens_num_type=_RUNNING_TOTALS)
+        rows, index, counts, _ = self.sort(x, local)
+        ends = counts.cumsum(0)
         return self.feed_forward(rows, ends), index, ends
 
-    def sort(self, x: Tensor, local: Tensor, **options: object) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def sort(
+        self, x: Tensor, local: Tensor, quant_mode: int = _UNQUANTISED, scale: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         # Dead pairs belong to one more expert, which the range leaves out.
         return self.sdk.npu_moe_init_routing_v2(
             x,
@@ -65,46 +87,14 @@ class RoutingV2Experts(_GroupedExperts):
             expert_num=self.count + 1,
             active_expert_range=[0, self.count],
             expert_tokens_num_flag=True,
+            expert_tokens_num_type=_COUNTS,  # older CANN refuses running totals
             row_idx_type=0,
-            **options,
+            quant_mode=quant_mode,  # up to 2.9.0, the default is static int8
+            scale=scale,
         )
 
 
-class Int8Experts(RoutingV2Experts):
-    needs = (
-        "npu_moe_init_routing_v2",
-        "npu_format_cast",
-        "npu_grouped_matmul",
-        "npu_dequant_swiglu_quant",
-        "npu_moe_token_unpermute",
-    )
-    tiled = True
-
-    def prepare(self) -> None:
-        super().prepare()
-        self._w2_scale = weight_scale(self.tensors["w2_scale"], self.spec.dtype)
-
-    def run_pairs(self, x: Tensor, local: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        rows, index, counts, scales = self.sort(
-            x, local, expert_tokens_num_type=_COUNTS, quant_mode=_DYNAMIC_INT8, scale=self.tensors.get("w13_smooth")
-        )
-        ends = counts.cumsum(0)
-        hidden, scales = self.sdk.npu_dequant_swiglu_quant(
-            grouped_matmul(self.sdk, rows, self.w13, ends, torch.int32),
-            weight_scale=self.tensors["w13_scale"],
-            activation_scale=zero_row_scales(scales),
-            quant_scale=self.tensors.get("w2_smooth"),
-            group_index=counts,
-            activate_left=True,
-            quant_mode=_DYNAMIC_INT8,
-        )
-        rows = grouped_matmul(
-            self.sdk, hidden, self.w2, ends, x.dtype, scale=self._w2_scale, per_token_scale=zero_row_scales(scales)
-        )
-        return rows, index, ends
-
-
-class RoutingV1Experts(_GroupedExperts):
+class RoutingV1Experts(GroupedExperts):
     """Its index is choice-major."""
 
     needs = (
@@ -128,11 +118,10 @@ class RoutingV1Experts(_GroupedExperts):
         )
 
 
-class ArgsortExperts(_GroupedExperts):
+class ArgsortExperts(TiledExperts):
     """310P's path, which needs no routing op."""
 
-    needs = ("npu_format_cast", "npu_grouped_matmul", "npu_swiglu")
-    tiled = True
+    needs: tuple[str, ...] = ("npu_format_cast", "npu_grouped_matmul", "npu_swiglu")
 
     def prepare(self) -> None:
         super().prepare()
@@ -140,11 +129,12 @@ class ArgsortExperts(_GroupedExperts):
 
     def __call__(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         weights, local, live = self.localize(weights, ids)
-        # The chip sorts floats only. They hold these integers exactly.
+        # The chip sorts floats only, perhaps as float16. That holds every expert's number, but not every row's.
         order = local.flatten().float().argsort()
+        index = torch.empty_like(order)
+        index[order] = torch.arange(len(order), device=x.device)
         ends = (local.flatten() <= self._experts).sum(1)
-        rows = self.feed_forward(x[order // self.spec.top_k], ends)
-        pairs = rows[order.float().argsort()].unflatten(0, ids.shape)
+        pairs = self.feed_forward(x[order // self.spec.top_k], ends)[index].unflatten(0, ids.shape)
         return torch.where(live[:, :, None], pairs * weights[:, :, None], 0).sum(1).to(x.dtype)
 
     def swiglu(self, hidden: Tensor) -> Tensor:

@@ -15,20 +15,24 @@ class RmsNorm(SdkNorm):
         return self.plugin.sdk.npu_rms_norm(x, self.weight, epsilon=self.spec.eps)[0]
 
 
-class AddRmsNorm(RmsNorm):
-    """The fused op wants the weight in the input's dtype, which would round 1 + weight, so it takes no offset."""
-
-    needs = ("npu_rms_norm", "npu_add_rms_norm")
+class NarrowRmsNorm(RmsNorm):
+    """For the ops that want the weight in the input's dtype: the fused one, and both of 310P's."""
 
     def prepare(self) -> None:
         super().prepare()
-        self._narrow_weight = self.weight.to(self.spec.dtype)
+        self.weight = self.weight.to(self.spec.dtype)
+
+
+class AddRmsNorm(NarrowRmsNorm):
+    """It takes no offset, so that 1 + weight is rounded only where the chip leaves no choice."""
+
+    needs = ("npu_rms_norm", "npu_add_rms_norm")
 
     def __call__(self, x: Tensor, residual: Tensor | None, gate: Tensor | None) -> Tensor | tuple[Tensor, Tensor]:
         if residual is None:
             return self.normalize(x.contiguous())
         out, _, total = self.plugin.sdk.npu_add_rms_norm(
-            x.contiguous(), residual.contiguous(), self._narrow_weight, epsilon=self.spec.eps
+            x.contiguous(), residual.contiguous(), self.weight, epsilon=self.spec.eps
         )
         return out, total
 
@@ -40,7 +44,7 @@ class Int8Linear(LinearKernel):
 
     def prepare(self) -> None:
         dtype = self.spec.dtype
-        self._weight = to_nz(self.plugin, self.tensors.pop("weight")[None])
+        self._weight = to_nz(self.plugin, self.tensors.pop("weight").T[None])
         self._scale = weight_scale(self.tensors["weight_scale"][None], dtype)
         self._smooth = self.tensors["smooth"].to(dtype) if "smooth" in self.tensors else None
 
@@ -54,4 +58,4 @@ class Int8Linear(LinearKernel):
         return (out + self.tensors["bias"]).to(x.dtype) if self.spec.has_bias else out
 
     def weights(self) -> dict[str, Tensor]:
-        return self.tensors | {"weight": from_nz(self.plugin, self._weight)[0]}
+        return self.tensors | {"weight": from_nz(self.plugin, self._weight)[0].T}

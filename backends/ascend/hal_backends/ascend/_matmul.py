@@ -25,11 +25,11 @@ def weight_scale(scale: Tensor, output_dtype: torch.dtype) -> Tensor:
     return scale.to(torch.bfloat16) if output_dtype is torch.bfloat16 else scale
 
 
-def to_nz(plugin: Any, weight: Tensor) -> Tensor:
-    """[E, out, in] to an opaque [E, in, out]."""
+def to_nz(plugin: Any, weight: Tensor, **options: Any) -> Tensor:
+    """A stack of matrices of the same shape, which only the matmuls and `from_nz` can read."""
     plugin.runtime.config.allow_internal_format = True
-    return plugin.sdk.npu_format_cast(weight.mT.contiguous(), _FRACTAL_NZ)
+    return plugin.sdk.npu_format_cast(weight.contiguous(), _FRACTAL_NZ, **options)
 
 
 def from_nz(plugin: Any, packed: Tensor) -> Tensor:
-    return plugin.sdk.npu_format_cast(packed, _ORDINARY).mT
+    return plugin.sdk.npu_format_cast(packed, _ORDINARY)

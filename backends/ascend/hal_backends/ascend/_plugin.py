@@ -10,10 +10,11 @@ import torch
 from hal import BackendUnavailable, Batch, CaptureError, InvalidInput
 from hal.vendor import Exchange, Offer, Replay, SdkPlugin, Target, import_sdk, select_device
 from hal_backends._adapter_kit.loading import emulated, install_stand_in
-from hal_backends.ascend import _hccl, _offers
-from hal_backends.ascend._attention import decode_lengths, watch_attention
+from hal_backends.ascend import _gaps, _hccl, _offers
+from hal_backends.ascend._attention import SCATTER
+from hal_backends.ascend._lengths import decode_lengths, watch_attention
 
-_SOC_VERSIONS = {"310p": range(200, 206), "a2": range(220, 226), "a3": range(250, 256)}
+_SOC_VERSIONS = {"310p": range(200, 206), "a2": range(220, 226), "a3": range(250, 257), "950": range(260, 261)}
 
 
 class AscendPlugin(SdkPlugin):
@@ -33,7 +34,7 @@ class AscendPlugin(SdkPlugin):
         return {chip: self._target("npu:0", chip, "torch_npu 2.13.0", self._functions(chip)) for chip in _SOC_VERSIONS}
 
     def candidates(self, chip: str) -> Sequence[Offer]:
-        return _offers.for_310p() if chip == "310p" else _offers.for_training_series(chip)
+        return _offers.for_chip(chip)
 
     def new_graph(self) -> Any:
         return self.runtime.NPUGraph()
@@ -59,26 +60,40 @@ class AscendPlugin(SdkPlugin):
 
     def exchange(self, target: Target, spec: Any, group: Any) -> Exchange:
         if _hccl.fits(target, spec):
-            return _hccl.HcclExchange(spec, group, self.sdk)
+            return _hccl.HcclExchange(spec, group, self.sdk, target.chip)
         return super().exchange(target, spec, group)
 
     def _functions(self, chip: str) -> list[str]:
-        return self.functions_for(chip) + ([] if chip == "310p" else list(_hccl.FUNCTIONS))
+        return self.functions_for(chip) + (list(_hccl.FUNCTIONS) if chip in _hccl.CHIPS else [])
 
     def _describe(self, torch_npu: Any, device: str) -> Target:
         self.runtime = torch_npu.npu
         soc = self.runtime.get_soc_version()
         chip = next((name for name, versions in _SOC_VERSIONS.items() if soc in versions), None)
         if chip is None:
-            raise BackendUnavailable(f"the NPU's SoC version is {soc}; supported: A2, A3 and 310P")
+            raise BackendUnavailable(f"the NPU's SoC version is {soc}; supported: A2, A3, 950 and 310P")
+        if chip == "310p":  # its default compiles torch's ops for each new shape, and cannot capture them
+            self.runtime.set_compile_mode(jit_compile=False)
         sdk = f"torch_npu {torch_npu.__version__}, CANN {self.runtime.utils.get_cann_version()}"
-        return self._target(device, chip, sdk, self.load(self._functions(chip), [torch_npu]))
+        wanted, gaps = self._functions(chip), {}
+        if SCATTER in wanted and _lacks_keyword(torch_npu, SCATTER, "cache_mode"):
+            wanted.remove(SCATTER)
+            gaps["qkv"] = f"{SCATTER} has no cache_mode here and writes only tiled caches, so it counts as missing"
+        return self._target(device, chip, sdk, self.load(wanted, [torch_npu]), **gaps)
 
-    def _target(self, device: str, chip: str, sdk: str, functions: Sequence[str]) -> Target:
+    def _target(self, device: str, chip: str, sdk: str, functions: Sequence[str], **gaps: str) -> Target:
         target = Target(device=device, chip=chip, sdk=sdk, features=tuple(functions), block_size=128, collective="hccl")
+        target = target.model_copy(update={"gaps": _gaps.of(chip) | gaps})
         if chip == "310p":
-            target = target.model_copy(update={"dtypes": ("float16", "float32"), "gaps": _offers.GAPS_310P})
+            target = target.model_copy(update={"dtypes": ("float16", "float32")})
         return self.with_gaps(target)
+
+
+def _lacks_keyword(torch_npu: Any, function: str, keyword: str) -> bool:
+    """Releases for several versions of torch appear side by side, so a version number does not tell."""
+    if not hasattr(torch_npu, function):
+        return False
+    return all(argument.name != keyword for argument in getattr(torch_npu, function).default._schema.arguments)
 
 
 def _refreshed(captured: Batch, given: Batch | None) -> Batch:
