@@ -87,6 +87,9 @@ demo: setup
 	$(VENV)/bin/hal run ibm-granite/granite-3.1-1b-a400m-instruct --max-new-tokens 128 \
 		--prompt "Explain in three sentences why the sky is blue." $(ARGS)
 
-.PHONY: support
+.PHONY: families support
+families: setup
+	$(PYTHON) scripts/families.py
+
 support: setup
 	$(PYTHON) scripts/support_matrix.py $(or $(ARGS),all)

@@ -121,6 +121,10 @@ def all_full(config: Config, layer: int) -> str:
 class Family:
     defaults: Mapping[str, Any]
     """By `Config`'s names. A config's other fields are ignored, as the family's code in transformers ignores them."""
+    title: str = ""
+    """Its name in docs/families.md."""
+    lacks: tuple[str, ...] = ()
+    """For that page: what its models may have, and hal does not run."""
     fixed: Mapping[str, Any] = field(default_factory=dict)
     """`Config` fields that no config can change."""
     assumes: Mapping[str, list[Any]] = field(default_factory=dict)
@@ -139,6 +143,8 @@ class Family:
     has_vision_tower: bool = False
     wrappers: tuple[str, ...] = ()
     """The model types that put a vision tower around this family, whose config is then their text_config."""
+    untested_wrappers: tuple[str, ...] = ()
+    """Those of `wrappers` that transformers lacks, so that no test can compare with it."""
     text_ties_head: bool = False
     """The head is inside the text model, so the outer config has no say in whether it is tied."""
 

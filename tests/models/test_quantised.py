@@ -16,7 +16,7 @@ pytest.importorskip("compressed_tensors")
 import quantised_checkpoints as files
 from quantised_checkpoints import IDS, SPELLINGS
 
-from hal.models import Ranks, Shard, check, load, model_specs
+from hal.models import Ranks, Shard, _stored_quant, check, load, model_specs
 from hal.models.testing import assert_close, ops_of, row_errors, stepped_logits
 
 pytestmark = pytest.mark.filterwarnings("ignore::hal.FallbackWarning")
@@ -249,3 +249,12 @@ def test_the_checks_memory_is_that_of_the_loaded_tensors(written, name):
     assert memory.weight_bytes == memory.least_weight_bytes == sum(tensor.nbytes for tensor in held)
     caches = [cache for cache in model.new_cache(3, 1) if isinstance(cache, hal.KVCache)]
     assert memory.cache_bytes_per_token * 3 * model.block_size == sum(c.k.nbytes + c.v.nbytes for c in caches)
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_the_manual_lists_the_formats_that_a_spelling_loads_as(name):
+    spelling = SPELLINGS[name]
+    by_file = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}
+    method = by_file[spelling.file] if spelling.file else spelling.config["quant_method"]
+    loaded = {quant.split("+")[0] for quant in spelling.formats.split()} - {"float"}
+    assert loaded <= set(_stored_quant.SPELLINGS[method].formats)

@@ -175,6 +175,7 @@ FAMILIES = {
         | experts(64, 6, 1408, n_shared_experts=2, routed_scaling_factor=1.0)
         | window(1024, full_attention_interval=4)
         | {"intermediate_size": 6144, "first_k_dense_replace": 1, "mup_enabled": False},
+        title="AFMoE",
         fixed=SIGMOID | RENORMALIZED,
         assumes={"score_func": ["sigmoid"], "route_norm": [True], "n_group": [1]},
         spellings=SHARED_COUNT
@@ -203,6 +204,7 @@ FAMILIES = {
     "aria": Family(
         sizes(32000, 4096, 32, 32, None, 2048, attention_bias=False, mlp_bias=False)
         | experts(8, 2, 4096, n_shared_experts=2),
+        title="Aria",
         fixed=RENORMALIZED,
         assumes={"hidden_act": ["silu"]},
         spellings={
@@ -224,6 +226,7 @@ FAMILIES = {
         | window(4096, full_attention_interval=4, first_k_dense_replace=0, mlp_layer_types=None)
         | {"attention_bias": False, "intermediate_size": None, "logit_scale": 0.0625, "norm_kind": "layer"}
         | {"shared_expert_combination_strategy": "average"},
+        title="Cohere2-MoE",
         assumes={"prefix_dense_sliding_window_pattern": [1], "use_parallel_block": [True], "use_qk_norm": [False]},
         spellings=SHARED_COUNT
         | {
@@ -242,6 +245,7 @@ FAMILIES = {
     ),
     "dots1": replace(
         _BIASED_SIGMOID,
+        title="dots.llm1",
         defaults=sizes(152064, 4608, 62, 32, 32, 2048, attention_bias=False)
         | experts(None, None, 1408, n_shared_experts=None, intermediate_size=10944, first_k_dense_replace=0)
         | routing(1.0, renormalize=False)
@@ -255,6 +259,8 @@ FAMILIES = {
         sizes(103424, 2560, 28, 20, 4, 131072, rms_norm_eps=1e-5, rope_theta=5e5, tie_word_embeddings=True)
         | experts(64, 6, 1536, n_shared_experts=2, intermediate_size=12288)
         | {"first_k_dense_replace": 1, "decoder_sparse_step": 1, "moe_layer_end_index": -1},
+        title="ERNIE 4.5",
+        lacks=("`use_bias`",),
         fixed=RENORMALIZED,
         assumes={"use_bias": [False], "moe_norm_min": [1e-12]},
         spellings={
@@ -273,6 +279,7 @@ FAMILIES = {
     ),
     "exaone_moe": replace(
         _BIASED_SIGMOID,
+        title="EXAONE-MoE",
         defaults=sizes(102400, 4096, 32, 32, 32, 2048, rms_norm_eps=1e-5)
         | experts(64, 8, 1024, n_shared_experts=1)
         | routing(2.5)
@@ -289,6 +296,7 @@ FAMILIES = {
     "flex_olmo": Family(
         sizes(100352, 4096, 32, 32, None, 4096, rope_theta=5e5, attention_bias=False)
         | experts(7, 5, 11008, norm_topk_prob=False),
+        title="FlexOlmo",
         spellings=NO_DENSE_SIZE,
         names=Names(
             norms={
@@ -303,6 +311,7 @@ FAMILIES = {
         | experts(256, 6, 512, shared_expert_intermediate_size=1024, norm_topk_prob=True)
         | dense_layers(6144)
         | window(513, mlp_only_layers=[0, 1]),
+        title="Flint",
         fixed=SIGMOID,
         names=replace(_QWEN_NAMES, sinks=("self_attn.softmax_offset", "self_attn.sinks")),
         mixers=(FULL, SLIDING),
@@ -314,12 +323,14 @@ FAMILIES = {
     ),
     "glm4_moe": replace(
         _BIASED_SIGMOID,
+        title="GLM-4.5",
         defaults=sizes(151552, 4096, 46, 96, 8, 131072, attention_bias=False, use_qk_norm=False) | _GLM4_EXPERTS,
         qk_norm="per_head",
         output_bias=False,
     ),
     "glm4v_moe": replace(
         _BIASED_SIGMOID,
+        title="GLM-4.5V",
         defaults=sizes(151424, 4096, 46, 96, 8, 65536, attention_bias=True) | _GLM4_EXPERTS,
         assumes={"use_qk_norm": [False]},
         has_vision_tower=True,
@@ -339,6 +350,7 @@ FAMILIES = {
                 "original_max_position_embeddings": 4096,
             },
         },
+        title="GPT-OSS",
         fixed=RENORMALIZED | {"hidden_act": "gpt_oss", "full_attention_interval": 2},
         spellings=NO_DENSE_SIZE,
         names=Names(router=("mlp.router",), stacks="interleaved"),
@@ -347,10 +359,11 @@ FAMILIES = {
         sinks=True,
         expert_bias=True,
     ),
-    "granite": Family(_GRANITE_COMMON | {"intermediate_size": 11008, "mlp_bias": False}),
-    "granitemoe": _GRANITE_MOE,
+    "granite": Family(_GRANITE_COMMON | {"intermediate_size": 11008, "mlp_bias": False}, title="Granite"),
+    "granitemoe": replace(_GRANITE_MOE, title="Granite MoE"),
     "granitemoe_swa": replace(
         _GRANITE_MOE,
+        title="Granite MoE SWA",
         defaults={**_GRANITE_MOE.defaults, **window(128, shared_expert_intermediate_size=0, layer_rope_theta=None)},
         mixers=(FULL, SLIDING),
         layer_type=lambda config, layer: SLIDING if layer % 4 else FULL,
@@ -358,6 +371,8 @@ FAMILIES = {
     ),
     "granitemoehybrid": replace(
         _GRANITE_MOE,
+        title="Granite 4-H",
+        lacks=("`time_step_limit`", "`mamba_proj_bias`"),
         defaults={
             **_GRANITE_MOE.defaults,
             "shared_expert_intermediate_size": 1024,
@@ -380,9 +395,15 @@ FAMILIES = {
         mixers=(FULL, MAMBA),
         layer_type=lambda config, layer: MAMBA,
     ),
-    "granitemoeshared": replace(_GRANITE_MOE, defaults={**_GRANITE_MOE.defaults, "shared_expert_intermediate_size": 0}),
+    "granitemoeshared": replace(
+        _GRANITE_MOE,
+        title="Granite MoE Shared",
+        defaults={**_GRANITE_MOE.defaults, "shared_expert_intermediate_size": 0},
+    ),
     "hunyuan_v1_moe": Family(
         sizes(290943, 4096, 32, 32, None, 2048, rms_norm_eps=1e-5, attention_bias=False) | experts(1, 1, 11008),
+        title="Hunyuan-MoE",
+        lacks=("YaRN",),
         fixed=RENORMALIZED | {"n_shared_experts": 1},
         assumes={"use_qk_norm": [True], "use_mixed_mlp_moe": [True], "num_shared_expert": [1], "use_cla": [False]},
         spellings=NO_DENSE_SIZE | {"num_experts_per_tok": ("moe_topk", "num_experts_per_tok")},
@@ -401,6 +422,7 @@ FAMILIES = {
         sizes(120832, 4096, 80, 64, 8, 131072, head_dim=128, rms_norm_eps=1e-5, rope_theta=11158840.0)
         | experts(192, 8, 1536, n_shared_experts=1, routed_scaling_factor=2.826)
         | {"attention_bias": False, "intermediate_size": 13312, "mlp_bias": False, "mlp_layer_types": None},
+        title="Hy3",
         fixed=SIGMOID | RENORMALIZED | {"first_k_dense_replace": 1},
         assumes={"first_k_dense_replace": [1], "num_shared_experts": [1], "qk_norm": [True], "route_norm": [True]},
         spellings=EITHER_COUNT | SHARED_COUNT | {"routed_scaling_factor": ("router_scaling_factor",)},
@@ -417,6 +439,7 @@ FAMILIES = {
         sizes(128000, 2560, 50, 48, 4, 262144, head_dim=128)
         | experts(384, 6, 512, shared_expert_intermediate_size=512, norm_topk_prob=False)
         | window(513),
+        title="Kolibri-1",
         fixed=SIGMOID | {"full_attention_interval": 5},
         spellings=EITHER_COUNT,
         names=Names(
@@ -443,6 +466,8 @@ FAMILIES = {
             512,
             rope_parameters={FULL: {"rope_theta": 5e5, "partial_rotary_factor": 0.5}, SLIDING: {"rope_theta": 1e4}},
         ),
+        title="Laguna",
+        lacks=("a soft-capped router",),
         fixed=SIGMOID | RENORMALIZED | {"first_k_dense_replace": 1},
         assumes={"moe_apply_router_weight_on_input": [False], "moe_router_logit_softcapping": [0]},
         spellings={"routed_scaling_factor": ("moe_routed_scaling_factor",)},
@@ -461,6 +486,7 @@ FAMILIES = {
         | experts(128, 4, 512, norm_topk_prob=True)
         | _DELTA
         | window(512, linear_num_key_heads=8, linear_num_value_heads=16),
+        title="Lara Mini",
         names=replace(
             _QWEN_NAMES, delta_input=("linear_attn.in_proj",), delta_norm=("linear_attn.out_norm", "linear_attn.norm")
         ),
@@ -474,6 +500,8 @@ FAMILIES = {
         sizes(65536, 2048, 32, 32, 8, 128000, rms_norm_eps=1e-5, rope_theta=1e6, tie_word_embeddings=True)
         | experts(32, 4, 1792, norm_topk_prob=True, routed_scaling_factor=1.0)
         | {"intermediate_size": 7168, "first_k_dense_replace": 2, "layer_types": None, "linear_conv_kernel_dim": 3},
+        title="LFM2-MoE",
+        lacks=("`conv_bias`",),
         fixed=SIGMOID | {"hidden_act": "silu"},
         assumes={"conv_bias": [False], "use_expert_bias": [True]},
         spellings={
@@ -503,6 +531,7 @@ FAMILIES = {
         sizes(98304, 2304, 28, 32, 4, 131072, head_dim=128, attention_bias=False)
         | experts(64, 8, 896, norm_topk_prob=True, intermediate_size=7168, mlp_layer_types=None)
         | window(1024, rope_parameters={FULL: {"rope_theta": 5e5}, SLIDING: {"rope_theta": 1e4}}),
+        title="Mellum",
         spellings=EITHER_COUNT,
         mixers=(FULL, SLIDING),
         qk_norm="per_head",
@@ -510,6 +539,7 @@ FAMILIES = {
     ),
     "minicpm5_moe": replace(
         _BIASED_SIGMOID,
+        title="MiniCPM5-MoE",
         defaults=sizes(130560, 2048, 28, 32, 2, 524288, head_dim=128, rope_theta=5e6, attention_bias=False)
         | experts(160, 16, 512, n_shared_experts=1)
         | routing(3.66)
@@ -522,6 +552,7 @@ FAMILIES = {
         sizes(200064, 3072, 62, 48, 8, 196608, head_dim=128, rope_theta=5e6)
         | experts(256, 8, 1536)
         | {"rotary_dim": None, "partial_rotary_factor": None},
+        title="MiniMax-M2",
         fixed=SIGMOID | RENORMALIZED,
         assumes={
             "scoring_func": ["sigmoid"],
@@ -539,6 +570,7 @@ FAMILIES = {
     "mixtral": Family(
         sizes(32000, 4096, 32, 32, 8, 131072, rms_norm_eps=1e-5, rope_theta=1e6, sliding_window=None)
         | experts(8, 2, 14336),
+        title="Mixtral",
         fixed=RENORMALIZED,
         spellings=NO_DENSE_SIZE,
         names=MIXTRAL_NAMES,
@@ -548,11 +580,14 @@ FAMILIES = {
     "olmoe": Family(
         sizes(50304, 2048, 16, 16, None, 4096, attention_bias=False, clip_qkv=None, rms_norm_eps=1e-5)
         | experts(64, 8, 2048, norm_topk_prob=False),
+        title="OLMoE",
+        lacks=("`clip_qkv`",),
         spellings=NO_DENSE_SIZE,
         qk_norm="across_heads",
     ),
     "param2moe": replace(
         _SARVAM,
+        title="Param2",
         defaults=sizes(128000, 2048, 21, 32, 8, 32768, head_dim=64, rope_theta=5e5, partial_rotary_factor=1.0)
         | experts(64, 6, 2048, n_shared_experts=2, intermediate_size=9216, first_k_dense_replace=1)
         | routing(2.5)
@@ -561,6 +596,8 @@ FAMILIES = {
     "phimoe": Family(
         sizes(32064, 4096, 32, 32, 8, 131072, rms_norm_eps=1e-5, rope_theta=1e6, sliding_window=None)
         | experts(16, 2, 6400, router_jitter_noise=0.01, attention_bias=False, lm_head_bias=False),
+        title="PhiMoE",
+        lacks=("scaled RoPE, which Phi-3.5-MoE has",),
         fixed={"norm_kind": "biased_layer", "num_experts_per_tok": 2},
         assumes={"num_experts_per_tok": [2]},
         spellings=NO_DENSE_SIZE | {"num_experts": ("num_local_experts",)},
@@ -576,6 +613,7 @@ FAMILIES = {
         | dense_layers(5632)
         | _QWEN_WINDOW
         | {"max_window_layers": 28, "layer_types": None},
+        title="Qwen2-MoE",
         spellings={"attention_bias": ("qkv_bias",)},
         names=_QWEN_NAMES,
         mixers=(FULL, SLIDING),
@@ -585,6 +623,7 @@ FAMILIES = {
     ),
     "qwen3_5_moe": replace(
         _QWEN3_NEXT,
+        title="Qwen3.5-MoE",
         defaults=sizes(248320, 2048, 40, 16, 2, 32768) | experts(256, 8, 512) | _QWEN_DELTA,
         fixed=RENORMALIZED,
         assumes={**_QWEN3_NEXT.assumes, "mlp_only_layers": [[]], "norm_topk_prob": [True]},
@@ -597,16 +636,19 @@ FAMILIES = {
         | experts(128, 8, 768, norm_topk_prob=False)
         | dense_layers(6144)
         | _QWEN_WINDOW,
+        title="Qwen3-MoE",
         spellings=EITHER_COUNT,
         mixers=(FULL, SLIDING),
         layer_type=_sliding_if_on,
         qk_norm="per_head",
     ),
-    "qwen3_next": _QWEN3_NEXT,
+    "qwen3_next": replace(_QWEN3_NEXT, title="Qwen3-Next"),
     "qwen3_vl_moe": Family(
         sizes(151936, 2048, 24, 16, 16, 128000, attention_bias=False, rope_theta=5e5, tie_word_embeddings=True)
         | experts(60, 4, 1408)
         | dense_layers(5632),
+        title="Qwen3-VL-MoE",
+        lacks=("DeepStack features",),
         fixed=RENORMALIZED,
         spellings=EITHER_COUNT,
         names=Names(stacks="either"),
@@ -614,9 +656,10 @@ FAMILIES = {
         qk_norm="per_head",
         mrope_section=(24, 20, 20),
     ),
-    "sarvam_moe": _SARVAM,
+    "sarvam_moe": replace(_SARVAM, title="Sarvam MoE"),
     "solar_open": replace(
         _BIASED_SIGMOID,
+        title="Solar Open",
         defaults=sizes(196608, 4096, 48, 64, 8, 131072, head_dim=128, rms_norm_eps=1e-5, rope_theta=1e6)
         | experts(128, 8, 1280, n_shared_experts=1, attention_bias=False)
         | routing(1.0),

@@ -97,6 +97,8 @@ FAMILIES = {
         | experts(512, 8, 768, intermediate_size=6144, first_k_dense_replace=2)
         | routing(2.5, 8, 4)
         | _KDA_FIELDS,
+        title="Ling 3",
+        lacks=("SwiGLU limits",),
         fixed=SIGMOID | {"full_rank_decay": True, "use_full_rank_gate": True, "partial_rotary_factor": 1.0},
         assumes={key: [] for key in _LING_LIMITS} | {"rope_interleave": [True], "score_function": ["sigmoid"]},
         spellings=_KIMI_SPELLINGS
@@ -124,11 +126,13 @@ FAMILIES = {
         | routing(2.446)
         | _KDA_FIELDS
         | K3_FIELDS,
+        title="Kimi Linear, K3",
         fixed=SIGMOID | {"position_embedding_type": None},
         assumes={"mla_use_nope": [True], "moe_layer_freq": [1], "moe_router_activation_func": ["sigmoid"]},
         spellings=_KIMI_SPELLINGS | {"moe_latent_size": ("routed_expert_hidden_size",)},
         restated=_kimi_fields,
         wrappers=("kimi_k3",),
+        untested_wrappers=("kimi_k3",),
         names=replace(
             MIXTRAL_NAMES,
             selection_bias=("block_sparse_moe.gate.e_score_correction_bias", "mlp.gate.e_score_correction_bias"),
@@ -150,6 +154,8 @@ FAMILIES = {
         | {"layer_types": None, "mlp_layer_types": None, "intermediate_size": 21504, "mlp_bias": False}
         | {"mamba_n_heads": 128, "mamba_d_head": 64, "mamba_n_groups": 8, "mamba_d_state": 128}
         | {"linear_conv_kernel_dim": 4, "mamba_conv_bias": True},
+        title="Nemotron 3",
+        lacks=("`time_step_limit`", "`use_bias`"),
         fixed=SIGMOID | {"position_embedding_type": None},
         assumes={"use_bias": [False], "time_step_limit": NO_STEP_LIMIT, "mamba_dt_limit": NO_STEP_LIMIT},
         spellings=ROUTED_COUNT

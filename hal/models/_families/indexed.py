@@ -84,6 +84,7 @@ _QWEN_EXPERTS = experts(512, 10, 512, shared_expert_intermediate_size=512, norm_
 }
 _QWEN4 = Family(
     _qwen_sizes(16) | {"intermediate_size": 12288},
+    lacks=("embeddings as inputs, with n-gram embeddings",),
     assumes={"indexer_kv_heads": [1], "attn_output_gate": [True]},
     spellings={
         "hc_mult": ("hc_count",),
@@ -130,6 +131,7 @@ FAMILIES = {
         | {"intermediate_size": 12288, "swiglu_alpha": 1.702, "swiglu_limit": 7.0}
         | {"layer_types": None, "mlp_layer_types": None, "index_n_heads": 4, "index_head_dim": 128}
         | {"index_block_size": 128, "index_topk": 16, "index_local_blocks": 1},
+        title="MiniMax-M3",
         fixed=SIGMOID | RENORMALIZED | {"hidden_act": "gpt_oss"},
         assumes={
             "scoring_func": ["sigmoid"],
@@ -175,7 +177,7 @@ FAMILIES = {
         selection_bias=True,
         float32_router=True,
     ),
-    "qwen4": _QWEN4,
-    "qwen4_exp": replace(_QWEN4, defaults=_qwen_sizes(None) | _QWEN_EXPERTS),
-    "qwen4_moe": replace(_QWEN4, defaults=_qwen_sizes(4) | _QWEN_EXPERTS),
+    "qwen4": replace(_QWEN4, title="Qwen4"),
+    "qwen4_exp": replace(_QWEN4, title="Qwen4-Exp", defaults=_qwen_sizes(None) | _QWEN_EXPERTS),
+    "qwen4_moe": replace(_QWEN4, title="Qwen4-MoE", defaults=_qwen_sizes(4) | _QWEN_EXPERTS),
 }

@@ -110,6 +110,7 @@ _MISTRAL4_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta":
 FAMILIES = {
     "axk1": replace(
         _V3,
+        title="A.X-K1",
         defaults=sizes(163840, 7168, 61, 64, 64, 32768, mlp_layer_types=None)
         | _V3_LATENTS
         | _INTERLEAVE
@@ -126,15 +127,19 @@ FAMILIES = {
         | _V3_LATENTS
         | experts(64, None, 1407, n_shared_experts=2, n_group=None, topk_group=None, routed_scaling_factor=1.0)
         | {"intermediate_size": 11008, "first_k_dense_replace": 0, "topk_method": "greedy", "mlp_bias": False},
+        title="DeepSeek-V2",
         assumes={"scoring_func": ["softmax"], "moe_layer_freq": [1], "norm_topk_prob": [False]},
         spellings={"num_experts": ("n_routed_experts", "num_experts")},
         latent=LatentStyle(),
         float32_router=True,
     ),
-    "deepseek_v3": replace(_V3, wrappers=("kimi_k25",), other_types=("kimi_k2",)),
-    "deepseek_v32": _V32,
+    "deepseek_v3": replace(
+        _V3, title="DeepSeek-V3, R1; Kimi K2 to K2.7", wrappers=("kimi_k25",), other_types=("kimi_k2",)
+    ),
+    "deepseek_v32": replace(_V32, title="DeepSeek-V3.2"),
     "glm4_moe_lite": replace(
         _V3,
+        title="GLM-4.7-Flash",
         defaults=sizes(154880, 2048, 47, 20, 20, 202752, rms_norm_eps=1e-5, mlp_layer_types=None)
         | latents(768, 512, 192, 64, 256)
         | _INTERLEAVE
@@ -144,6 +149,7 @@ FAMILIES = {
     ),
     "glm_moe_dsa": replace(
         _V32,
+        title="GLM-5",
         defaults=sizes(154880, 6144, 78, 64, 64, 202752, rms_norm_eps=1e-5, mlp_layer_types=None)
         | latents(2048, 512, 192, 64, 256)
         | _experts(256, 8, 2048, 12288, first_k_dense_replace=3)
@@ -153,9 +159,11 @@ FAMILIES = {
         assumes={**_V32.assumes, "indexer_rope_interleave": [True]},
         indexer=IndexerStyle(pairing="adjacent"),
     ),
-    "hy_v4": _HY4,
+    "hy_v4": replace(_HY4, title="Hy4"),
     "hy_v4_vl": replace(
         _HY4,
+        title="Hy4-VL",
+        lacks=("M-RoPE positions",),
         defaults=sizes(120832, 6144, 78, 64, 64, 262144)
         | latents(2048, 512, 192, 64, 256)
         | _experts(256, 8, 2048, 18432)
@@ -170,6 +178,8 @@ FAMILIES = {
         | latents(1024, 256, 64, 64, 128)
         | _INTERLEAVE
         | _experts(128, 4, 2048, 12288, first_k_dense_replace=0, routed_scaling_factor=1.0, norm_topk_prob=True),
+        title="Mistral Small 4",
+        lacks=("groups of experts",),
         assumes={"n_group": [1]},
         spellings=ROUTED_COUNT,
         wrappers=("mistral3",),
@@ -177,6 +187,7 @@ FAMILIES = {
     ),
     "sarvam_mla": replace(
         _V3,
+        title="Sarvam MLA",
         defaults=sizes(262144, 4096, 32, 64, None, 4096)
         | latents(None, 512, 128, 64, 128)
         | _INTERLEAVE

@@ -59,6 +59,8 @@ FAMILIES = {
                 SLIDING: {"rope_theta": 1e4},
             }
         },
+        title="Gemma 4",
+        lacks=("per-layer inputs and shared KV caches (the small dense models)", "bidirectional image tokens"),
         fixed=RENORMALIZED | {"attention_multiplier": 1.0, "mup_enabled": True},
         assumes={
             "hidden_size_per_layer_input": [0],
@@ -92,6 +94,8 @@ FAMILIES = {
         | {"attention_bias": False, "use_qk_norm": True, "layer_types": None, "attention_chunk_size": 8192}
         | {"no_rope_layers": None, "no_rope_layer_interval": 4}
         | {"attn_temperature_tuning": True, "floor_scale": 8192, "attn_scale": 0.1},
+        title="Llama 4",
+        lacks=("YaRN",),
         fixed=SIGMOID | {"n_shared_experts": 1},
         spellings={
             "num_experts": ("num_local_experts",),
@@ -125,6 +129,7 @@ FAMILIES = {
         | routing(1.0)
         | window(129, rope_parameters={FULL: {"rope_theta": 5e6}, SLIDING: {"rope_theta": 1e4}})
         | {"attention_bias": False, "value_head_dim": 128, "attention_value_scale": 0.707},
+        title="MiMo-V2",
         fixed=SIGMOID | {"first_k_dense_replace": 1},
         assumes={
             "rope_theta": [5e6],

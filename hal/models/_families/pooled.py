@@ -105,6 +105,8 @@ FAMILIES = {
         | {"compress_rates": _RATES, "index_pool_ratio": 4}
         | {"mlp_layer_types": None, "num_hash_layers": 3, "mlp_bias": False}
         | _STREAM_FIELDS,
+        title="DeepSeek-V4",
+        lacks=("embeddings as inputs",),
         fixed=RENORMALIZED | {"n_shared_experts": 1},
         assumes={"n_shared_experts": [1], "norm_topk_prob": [True]},
         spellings=ROUTED_COUNT | {"rotary_dim": ("qk_rope_head_dim",)},
@@ -158,6 +160,8 @@ FAMILIES = {
             "linear_lower_bound": -5.0,
         }
         | _STREAM_FIELDS,
+        title="GLM-5.3-Flash",
+        lacks=("`index_kpool_always_select_tail` turned off",),
         fixed=SIGMOID | {"first_k_dense_replace": 3, "position_embedding_type": None},
         assumes={"index_kpool_always_select_tail": [True], "qk_rope_head_dim": [0]},
         spellings=ROUTED_COUNT
