@@ -46,7 +46,8 @@ def test_int4_scales_in_the_ops_dtype_are_held_once(emulated):
         ("a3", "fp8+fp8", "only 950 multiplies fp8"),
         ("a3", "int4+zero", "only 950 takes one for each group"),
         ("a3", "int4+int8", "not one for each run of 32"),
-        ("950", "fp8", "'fp8+fp8' is native"),
+        ("950", "fp8", "native as 'fp8+fp8'"),
+        ("950", "w8a8", "tiled weights cast back"),
     ],
 )
 def test_other_formats_are_portable_with_a_reason(chip, quant, reason):

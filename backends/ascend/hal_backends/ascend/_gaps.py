@@ -9,7 +9,11 @@ _EVERY_CHIP = {
     "hyper_connection": "the npu_mhc ops are not mapped",
 }
 _A2_A3 = {"experts": "only 950 multiplies fp8 and fp4"}
-_950 = {"experts": "950 has no product of 16-bit rows with block-scaled fp8, MXFP8 or NVFP4; 'fp8+fp8' is native"}
+_NO_INT8 = "w8a8 needs its tiled weights cast back, which no source shows 950 doing"
+_950 = {
+    "experts": f"block-scaled fp8 is native as 'fp8+fp8'; MXFP8 and NVFP4 have no product with 16-bit rows; {_NO_INT8}",
+    "linear": _NO_INT8,
+}
 _310P = {
     "router": "the gating ops are not available on 310P",
     "attention": "310P's attention ops need caches in the tiled NZ format, and prefill's arguments are undocumented",
