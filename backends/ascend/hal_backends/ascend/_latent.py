@@ -97,6 +97,10 @@ class AbsorbedAttention(AbsorbingKernel):
 
     needs = ("npu_fused_infer_attention_score",)
 
+    @classmethod
+    def large_calls(cls, spec: LatentAttentionSpec) -> Sequence[tuple[int, bool, int]]:
+        return [(4 * MAX_ABSORBED_QUERIES, False, 300)]  # two long sequences and a short one
+
     def prepare(self) -> None:
         super().prepare()
         self.options = {"input_layout": "TND", "scale": self.spec.scale, **causal_options(self.device)}
@@ -144,10 +148,6 @@ class ExpandedAttention(AbsorbedAttention):
 
     A long context is expanded for a few heads at a time.
     """
-
-    @classmethod
-    def large_calls(cls, spec: LatentAttentionSpec) -> Sequence[tuple[int, bool, int]]:
-        return [(4 * MAX_ABSORBED_QUERIES, False, 300)]  # two long sequences and a short one
 
     def prefill(self, out: Tensor, q: Tensor, cache: LatentCache, tables: Tensor, spans: list[Span]) -> None:
         super().prefill(out, q, cache, tables, [span for span in spans if span.queries <= MAX_ABSORBED_QUERIES])
