@@ -19,7 +19,16 @@ from hal_conformance._features import feature_name
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE, RESULTS = DOCS / "support.md", DOCS / "support.json"
-COLUMNS = ["cpu", "cuda h100", "ascend a3", "ascend 310p", "corex ivcore11", "biren br166m", "biren br2xx"]
+COLUMNS = [
+    "cpu",
+    "cuda h100",
+    "ascend a3",
+    "ascend 310p",
+    "ascend 950",
+    "corex ivcore11",
+    "biren br166m",
+    "biren br2xx",
+]
 INTRODUCTION = """\
 # Support matrix
 
