@@ -1,6 +1,6 @@
 """Tokens per second of a transformers model, stock and after `accelerate`, in turns in one process.
 
-python benchmarks/transformers_accelerate.py [--accuracy]
+python benchmarks/transformers_accelerate.py [--quant w8a8] [--accuracy]
 """
 
 from __future__ import annotations
@@ -19,7 +19,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from hal.integrations.transformers import accelerate, restore
 
 TOPICS = ("objects", "exceptions", "naming", "function")  # prose from Python's own manual
-TARGETS = {"prefill": 4, "decode": 2.3}  # over stock, on AVX2
+PHASES = ("prefill", "decode", "all steps")  # decode is the median step; the mean has the graph's capture in it
+TARGETS = {"prefill": 1.8, "decode": 2.8}  # over stock
+AVX2_TARGETS = TARGETS | {"prefill": 4}  # where torch has no fast bfloat16 product
 
 
 class Clock:
@@ -35,13 +37,17 @@ class Clock:
         pass
 
 
-def speeds(model: Any, prompt: torch.Tensor, new_tokens: int) -> tuple[float, float]:
+def speeds(model: Any, prompt: torch.Tensor, new_tokens: int) -> tuple[float, ...]:
+    """In the order of `PHASES`."""
     clock = Clock()
-    model.generate(
-        prompt, min_new_tokens=new_tokens + 1, max_new_tokens=new_tokens + 1, do_sample=False, streamer=clock
-    )
+    model.generate(prompt, max_new_tokens=new_tokens + 1, eos_token_id=None, do_sample=False, streamer=clock)
     prefill, *steps = (after - before for before, after in pairwise(clock.times))
-    return prompt.numel() / prefill, 1 / statistics.median(steps)
+    assert len(steps) == new_tokens
+    return prompt.numel() / prefill, 1 / statistics.median(steps), 1 / statistics.mean(steps)
+
+
+def medians(rows: list[tuple[float, ...]]) -> list[float]:
+    return [statistics.median(column) for column in zip(*rows, strict=True)]
 
 
 @torch.no_grad()
@@ -64,8 +70,9 @@ def compare_logits(model: Any, prompt: torch.Tensor) -> None:
 def main(
     name: str = "ibm-granite/granite-3.1-1b-a400m-instruct",
     prompt_tokens: int = 128,
-    new_tokens: int = 12,
+    new_tokens: int = 100,
     rounds: int = 3,
+    quant: str | None = None,
     accuracy: bool = False,
 ) -> None:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
@@ -79,16 +86,22 @@ def main(
     start = time.perf_counter()
     print(accelerate(model), f"\naccelerate took {time.perf_counter() - start:.1f} s")
     speeds(model, prompt, 1)  # pages the weights in
-    results: dict[str, list[tuple[float, float]]] = {"stock": [], "accelerated": []}
+    results: dict[str, list[tuple[float, ...]]] = {"stock": [], "accelerated": []}
     for _ in range(rounds):
         for label, switch in (("stock", restore), ("accelerated", accelerate)):
             switch(model)
             results[label].append(speeds(model, prompt, new_tokens))
-    stock, fast = ([statistics.median(column) for column in zip(*rows, strict=True)] for rows in results.values())
-    for phase, before, after in zip(("prefill", "decode"), stock, fast, strict=True):
-        print(f"{phase:8} stock {before:6.1f} tokens/s  accelerated {after:6.1f} tokens/s  {after / before:.1f}x")
-        if report.instructions() == "AVX2":
-            print(f"{'':8} {report.Target(phase, after / before, TARGETS[phase]).verdict}: {TARGETS[phase]}x")
+    stock, fast = map(medians, results.values())
+    targets = AVX2_TARGETS if report.instructions() == "AVX2" else TARGETS
+    for phase, before, after in zip(PHASES, stock, fast, strict=True):
+        print(f"{phase:9} stock {before:6.1f} tokens/s  accelerated {after:6.1f} tokens/s  {after / before:.2f}x")
+        if phase in targets:
+            print(f"{'':9} {report.Target(phase, after / before, targets[phase]).verdict}: {targets[phase]}x")
+    if quant:  # last, as it rounds the weights for good
+        accelerate(model, quant=quant)
+        quantised = medians([speeds(model, prompt, new_tokens) for _ in range(rounds)])
+        for phase, before, after in zip(PHASES, stock, quantised, strict=True):
+            print(f"{phase:9} in {quant} {after:6.1f} tokens/s  {after / before:.2f}x")
     print(report.heading())
 
 

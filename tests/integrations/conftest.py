@@ -1,3 +1,4 @@
+import copy
 import functools
 
 import pytest
@@ -67,6 +68,28 @@ SPECIAL = {
     "qwen3_5_moe_text": HYBRID,
     "qwen3_next": HYBRID,
 }
+WINDOWED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+INDEXED = {"index_n_heads": 24, "index_head_dim": 16, "index_topk": 5}
+INKLING = {
+    "swa_num_attention_heads": 4,
+    "swa_num_key_value_heads": 2,
+    "swa_head_dim": 16,
+    "sliding_window_size": 5,
+    "unpadded_vocab_size": 61,
+}
+# The families that hal.models has no sizes for.
+SPECIAL |= {
+    "axk2": LATENT | INDEXED,
+    "beam": WINDOWED,
+    "dots3_note_text": LATENT | INDEXED | {"shared_experts_intermediate_size": 24},
+    "ergo": WINDOWED | {"first_dense_intermediate_size": 40},
+    "inkling2_text": INKLING,
+    "inkling_text": INKLING,
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "longcat_flash": LATENT
+    | {"num_layers": 1, "ffn_hidden_size": 40, "expert_ffn_hidden_size": 24, "moe_topk": 2, "zero_expert_num": 2},
+    "zaya": {"num_experts_per_tok": 1, "router_hidden_size": 16},
+}
 
 
 @functools.cache
@@ -76,8 +99,14 @@ def _config_class(family):
     return CONFIG_MAPPING[family]
 
 
-def tiny_config(family, **changes):
+def tiny_config(family, *, every_layer=False, **changes):
+    """With `every_layer`, hal.models' sizes where it has them, which have each kind of layer in the family."""
+    from hal.models._tiny_sizes import SIZES
+
     config_class = _config_class(family)
+    if every_layer and (sizes := SIZES.get(family.removesuffix("_text"))):
+        tokens = {f"{name}_token_id": COMMON[f"{name}_token_id"] for name in ("pad", "bos", "eos")}
+        return config_class(**tokens | copy.deepcopy(sizes) | {"pad_token_id": 0} | changes)
     known = {name: value for name, value in COMMON.items() if name in config_class.__dataclass_fields__}
     return config_class(**known | SPECIAL.get(family, {}) | changes)
 
@@ -97,10 +126,12 @@ def randomize(module, seed=0):
 
 
 def tiny_model(family, *, attention="eager", dtype=torch.float32, seed=0, **changes):
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     config = tiny_config(family, **changes)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=dtype)
+    # Mistral 4 is listed only with the models that take images.
+    auto = AutoModelForImageTextToText if family == "mistral4" else AutoModelForCausalLM
+    model = auto.from_config(config, attn_implementation=attention, dtype=dtype)
     model.set_experts_implementation("eager")
     return randomize(model, seed)
 

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import re
 
 import pytest
 import torch
@@ -14,25 +15,26 @@ from hal.integrations.transformers import accelerate
 pytestmark = pytest.mark.filterwarnings("ignore::hal.FallbackWarning")
 
 ALL = {"experts", "linear", "norm", "attention"}
+LATENT = ALL - {"attention"} | {"latent_attention", "moe"}
 FAMILIES = {
-    "deepseek_v2": ALL - {"attention"},
-    "deepseek_v3": ALL - {"attention"},
+    "deepseek_v2": LATENT,
+    "deepseek_v3": LATENT,
     "deepseek_v4": ALL,
     "gemma2": ALL - {"experts"},
-    "glm4_moe": ALL,
+    "glm4_moe": ALL | {"moe"},
     "gpt_oss": ALL,
-    "granitemoe": ALL,
-    "granitemoeshared": ALL,
+    "granitemoe": ALL | {"moe"},
+    "granitemoeshared": ALL | {"moe"},
     "llama4_text": ALL - {"experts"},
     "minimax_m2": ALL,
-    "mixtral": ALL,
+    "mixtral": ALL | {"moe"},
     "nemotron_h": ALL,
     "olmo_hybrid": ALL - {"experts"},
-    "olmoe": ALL,
+    "olmoe": ALL | {"moe"},
     "phimoe": ALL - {"norm"},
     "qwen2_moe": ALL,
     "qwen3_5_moe_text": ALL | {"deltanet"},
-    "qwen3_moe": ALL,
+    "qwen3_moe": ALL | {"moe"},
     "qwen3_next": ALL | {"deltanet"},
 }
 IDS = torch.randint(1, 61, (3, 11), generator=torch.Generator().manual_seed(0))
@@ -43,11 +45,15 @@ HOLES = torch.tensor([[1] * 11, [0, 1, 1, 0, 0, 1, 1, 1, 0, 1, 1], [1, 0, 0, 0, 
 
 def pair(model, backend=None):
     fast = copy.deepcopy(model)
-    return fast, accelerate(fast, backend)
+    report = accelerate(fast, backend)
+    report.at_first = set(report.moved)
+    return fast, report
 
 
 def went_back(report):
-    return {name: entry.reasons for name, entry in report.moved.items() if entry.reasons}
+    """The modules of which any call went back, or all."""
+    entries = report.moved | report.kept
+    return {name: entry.reasons for name, entry in entries.items() if entry.reasons and name in report.at_first}
 
 
 def close(ours, theirs):
@@ -68,9 +74,101 @@ def test_family_matches_eager(tiny_model, family):
     close(fast(IDS).logits, stock(IDS).logits)
     close(generated(fast, LEFT), generated(stock, LEFT))
     assert {entry.op for entry in report.moved.values()} == FAMILIES[family], report
-    assert set(went_back(report)) <= ({"model.layers.1.self_attn"} if family == "deepseek_v4" else set())
+    assert not went_back(report)
     for name, module in fast.named_modules():
         assert not module._parameters or name in report.moved or name in report.kept
+
+
+# Every module of a kind that hal has moves, and no call goes back. What stays is at most the embedding, routers and
+# these, for which hal has no op: LayerNorms, and convolutions that are no part of a mixer.
+WHOLE = """
+    afmoe aria_text axk1 axk2 bailing_hybrid beam deepseek_v2 deepseek_v3 deepseek_v32 dots1 dots3_note_text
+    ernie4_5_moe exaone_moe flex_olmo flint gemma4_text glm4_moe glm4_moe_lite glm_moe_dsa gpt_oss granitemoe
+    granitemoe_swa granitemoehybrid granitemoeshared hunyuan_v1_moe hy_v3 kimi_linear kolibri1 laguna lara_mini lfm2_moe
+    longcat_flash mellum mimo_v2_flash minicpm5_moe minimax_m2 minimax_m3_vl_text mistral4 mixtral nemotron_h olmoe
+    param2moe phimoe qwen2_moe qwen3_5_moe_text qwen3_moe qwen3_next qwen4_exp_text qwen4_moe_text sarvam_mla sarvam_moe
+    solar_open
+""".split()  # noqa: SIM905
+IN_PART = """
+    cohere2_moe deepseek_v4 ergo hy_v4 inkling_text inkling2_text jamba jetmoe llama4_text minimax zaya
+""".split()  # noqa: SIM905
+# One of each mixer and each kind of sparse attention, with the op that runs it.
+IN_CI = {
+    "granitemoehybrid": "mamba2",
+    "kimi_linear": "deltanet",
+    "deepseek_v32": "latent_attention",
+    "minimax_m3_vl_text": "attention",
+}
+# These hold a router's bias, or a low-rank gate around a norm that moves.
+HOLDERS = ("AfmoeSparseMoeBlock", "Ernie4_5_MoeStatics", "AXK2GatedRMSNorm")
+
+
+def is_whole(report):
+    left = [entry for entry in report.kept.values() if not re.search("router|Router", entry.name + entry.module_class)]
+    has_no_op = re.compile("|".join(["Embedding$", "^LayerNorm$", "^Conv1d$", *HOLDERS]))
+    return all(has_no_op.search(entry.module_class) for entry in left) and not went_back(report)
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=() if name in IN_CI else pytest.mark.extended) for name in WHOLE + IN_PART]
+)
+@torch.no_grad()
+def test_every_kind_of_layer_of_a_family(tiny_model, family):
+    stock = tiny_model(family, every_layer=True)
+    fast, report = pair(stock)
+    close(fast(IDS).logits, stock(IDS).logits)
+    close(generated(fast, LEFT, max_new_tokens=3), generated(stock, LEFT, max_new_tokens=3))
+    assert is_whole(report) == (family in WHOLE), report
+    assert IN_CI.get(family, "linear") in {entry.op for entry in report.moved.values()}
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("options", [{"num_beams": 2}, {"cache_implementation": "static"}], ids=["beams", "static"])
+@pytest.mark.parametrize("family", [*IN_CI, "bailing_hybrid", "nemotron_h", "deepseek_v3"])
+def test_ways_to_generate_with_latents_and_states(tiny_model, family, options):
+    stock = tiny_model(family, every_layer=True, attention="sdpa")
+    fast, report = pair(stock)
+    close(generated(fast, LEFT, **options), generated(stock, LEFT, **options))
+    assert not went_back(report)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("family", [*IN_CI, "bailing_hybrid", "nemotron_h"])
+@torch.no_grad()
+def test_latents_and_states_in_bfloat16(tiny_model, family):
+    stock = tiny_model(family, every_layer=True, dtype=torch.bfloat16)
+    exact = copy.deepcopy(stock).float()(IDS).logits
+    fast, report = pair(stock)
+    ours, theirs = ((model(IDS).logits - exact).norm(dim=-1).median() for model in (fast, stock))
+    assert ours < 1.25 * theirs
+    assert generated(fast, LEFT)[1].isfinite().all() and is_whole(report), report
+
+
+@pytest.mark.parametrize(
+    ("mask", "use_cache", "goes_back"),
+    [(LEFT, True, False), (RIGHT, False, False), (RIGHT, True, True), (HOLES, False, True)],
+    ids=["left", "right", "right, cached", "holes"],
+)
+@torch.no_grad()
+def test_mamba_leaves_out_only_the_padding_that_changes_nothing(tiny_model, mask, use_cache, goes_back):
+    stock = tiny_model("granitemoehybrid", every_layer=True)
+    fast, report = pair(stock)
+    ours, theirs = (model(IDS, attention_mask=mask, use_cache=use_cache).logits for model in (fast, stock))
+    close(ours[mask.bool()], theirs[mask.bool()])
+    assert ("model.layers.0.mamba" in went_back(report)) == goes_back
+
+
+@torch.no_grad()
+def test_latent_attention_expands_no_keys_unless_a_hook_wants_them(tiny_model, monkeypatch):
+    stock = tiny_model("deepseek_v3")
+    fast, report = pair(stock)
+    expected, attention, seen = generated(stock, LEFT), fast.model.layers[0].self_attn, []
+    with monkeypatch.context() as patch:
+        patch.setattr(type(attention), "expand_kv", None)
+        close(generated(fast, LEFT), expected)
+    attention.kv_b_proj.register_forward_hook(lambda *_: seen.append(1))
+    close(generated(fast, LEFT), expected)
+    assert len(seen) == 5 and "expanded the keys" in str(report)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -125,9 +223,10 @@ def test_assisted_generation_rolls_the_delta_net_back(tiny_model):
     assert "assisted generation" in str(report)
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "granitemoehybrid", "kimi_linear", "mixtral"])
 @torch.no_grad()
-def test_a_cache_passes_between_stock_and_accelerated(tiny_model):
-    stock = tiny_model("qwen3_5_moe_text")
+def test_a_cache_passes_between_stock_and_accelerated(tiny_model, family):
+    stock = tiny_model(family, every_layer=True)
     fast, _ = pair(stock)
     cache, steps = None, []
     for model, ids in zip([fast, stock, fast, stock, fast], IDS.split([2, 1, 4, 3, 1], 1), strict=True):

@@ -42,11 +42,14 @@ def rms(x, eps=1e-5):
         (lambda self, x: F.rms_norm(x, (8,), self.weight, 1e-12), True),
         (lambda self, x, z: rms(x) * self.weight * F.silu(z), True),
         (lambda self, x, z=None: rms(x) * self.weight * F.silu(z), True),
-        (lambda self, x, residual=0: rms(x + residual) * self.weight, True),
-        (lambda self, x, z: rms(x * F.silu(z)) * self.weight, False),
-        (lambda self, x, z: rms(x) * self.weight * z.sigmoid(), False),
+        (lambda self, x, residual=0: rms(x + residual) * self.weight, False),
+        (lambda self, x, z: rms(x * F.silu(z)) * self.weight, True),
+        (lambda self, x, z=None: rms(x if z is None else x * F.silu(z)) * self.weight, True),
+        (lambda self, x, z: rms(x) * self.weight * z.tanh(), False),
+        (lambda self, x, z: rms(x) * self.weight * z.sigmoid(), True),
         (lambda self, x: F.layer_norm(x, (8,), self.weight), False),
-        (lambda self, x: rms(x.unflatten(-1, (2, 4))).flatten(-2) * self.weight, False),
+        (lambda self, x: rms(x.unflatten(-1, (2, 4))).flatten(-2) * self.weight, True),
+        (lambda self, x: rms(x.unflatten(-1, (4, 2)).mT).mT.flatten(-2) * self.weight, False),
         (lambda self, x: x / (x.square().mean(-1, keepdim=True).sqrt() + 1e-3) * self.weight, False),
         (lambda self, x: rms(x) * self.weight.exp(), False),
         (lambda self, x: x * self.weight, False),
@@ -130,6 +133,79 @@ def test_an_eager_attention_that_does_more_stays(tiny_model, monkeypatch):
     assert "does not compute softmax attention" in report.kept["model.layers.0.self_attn"].reasons[0]
 
 
+@pytest.mark.parametrize(
+    ("family", "changes", "name", "reason"),
+    [
+        ("nemotron_h", {"mamba_hidden_act": "gelu"}, "mixer", "does not compute Mamba-2"),
+        ("nemotron_h", {"time_step_limit": (0.0, 50.0)}, "mixer", "limits its time step"),
+        ("kimi_linear", {"hidden_act": "gelu"}, "self_attn", "does not compute Kimi delta attention"),
+    ],
+)
+def test_mixers_that_compute_something_else_stay(tiny_model, family, changes, name, reason):
+    report = accelerate(tiny_model(family, every_layer=True, **changes))
+    assert reason in report.kept[f"model.layers.0.{name}"].reasons[0]
+
+
+@torch.no_grad()
+def test_whatever_else_reads_latent_attention_s_keys_gets_them(tiny_model):
+    model = tiny_model("deepseek_v3")
+    attention = model.model.layers[0].self_attn
+    latent, rotary = torch.randn(2, 1, 3, 16), torch.randn(2, 1, 3, 8)
+    expected = attention.expand_kv(latent, rotary)
+    accelerate(model)
+    keys, values = attention.expand_kv(latent, rotary)
+    assert torch.equal(torch.cat([keys, 2 * values], -1), torch.cat([expected[0], 2 * expected[1]], -1))
+
+
+@pytest.mark.parametrize("change", ["clamped keys", "halved experts", "cubed routing", "parallel residual"])
+@torch.no_grad()
+def test_a_block_that_does_more_keeps_its_own_forward(tiny_model, monkeypatch, change):
+    source = modeling_mixtral
+    rotate, moe, router = source.apply_rotary_pos_emb, source.MixtralSparseMoeBlock, source.MixtralTopKRouter
+    mix, route = moe.forward, router.forward
+
+    def cubed(self, x):
+        logits, weights, ids = route(self, x)
+        return logits, weights**3, ids
+
+    def parallel(self, x, **kwargs):
+        mixed, _ = self.self_attn(hidden_states=self.input_layernorm(x), **kwargs)
+        return x + mixed + self.mlp(self.post_attention_layernorm(x))
+
+    patches = {
+        "clamped keys": (source, "apply_rotary_pos_emb", lambda q, k, *angles: rotate(q, k.clamp(-1, 1), *angles)),
+        "halved experts": (moe, "forward", lambda self, x: mix(self, x) / 2),
+        "cubed routing": (router, "forward", cubed),
+        "parallel residual": (source.MixtralDecoderLayer, "forward", parallel),
+    }
+    monkeypatch.setattr(*patches[change])
+    model = tiny_model("mixtral")
+    expected = model(IDS).logits
+    accelerate(model)
+    torch.testing.assert_close(model(IDS).logits, expected, rtol=2e-4, atol=2e-4)
+
+
+@torch.no_grad()
+def test_a_module_whose_calls_all_go_back_is_not_reported_as_moved():
+    module = module_of(lambda self, x, z=None: rms(x) * self.weight * (1 if z is None else F.silu(z)))
+    report, x = accelerate(module), torch.ones(2, 8)
+    module(x)
+    assert "arguments" in report.kept[""].reasons[0] and not report.moved
+    module(x, x)
+    assert "arguments" in report.moved[""].reasons[0]
+
+
+@pytest.mark.parametrize(
+    ("family", "name"), [("longcat_flash", "mlp.router.classifier"), ("jamba", "mamba.dt_proj")], ids=str
+)
+@torch.no_grad()
+def test_a_linear_that_is_read_and_not_called_is_not_reported_as_moved(tiny_model, family, name):
+    model = tiny_model(family)
+    report = accelerate(model)
+    model(IDS)
+    assert "its parent reads its weight" in report.kept[f"model.layers.0.{name}"].reasons[0]
+
+
 def test_a_delta_net_with_another_activation_stays(tiny_model):
     report = accelerate(tiny_model("qwen3_next", hidden_act="gelu"))
     assert "does not compute" in report.kept["model.layers.0.linear_attn"].reasons[0]
@@ -161,6 +237,8 @@ def test_modules_that_others_have_changed_stay(tiny_model):
         (lambda model: accelerate(types.SimpleNamespace(model=model)), "pass the pipeline's .model"),
         (lambda model: accelerate(model, 3), "backend is int"),
         (lambda model: accelerate(model, skip=["mlp"]), "skip holds 'mlp'; expected any of experts"),
+        (lambda model: accelerate(model, quant="int3"), "quant is 'int3'.*w8a8"),
+        (lambda model: accelerate(model, quant=8), "quant is 8"),
         (lambda model: accelerate(model.to("meta")), "no loaded weights"),
     ],
 )
@@ -186,7 +264,6 @@ def test_a_failure_part_way_leaves_the_model_stock(tiny_model, monkeypatch):
 
 @st.composite
 def masks(draw):
-    """(mask, whether paged attention can express it)."""
     rows, queries = draw(st.integers(1, 3)), draw(st.integers(1, 9))
     keys = queries + draw(st.integers(0, 20))
     generator = torch.Generator().manual_seed(draw(st.integers(0, 999)))
@@ -204,21 +281,19 @@ def masks(draw):
     }
     pattern = draw(st.sampled_from(list(patterns)))
     real = torch.rand(rows, 1, 1, keys, generator=generator) < draw(st.sampled_from([1.0, 0.8, 0.3]))
-    mask = patterns[pattern] & real
-    return mask, pattern != "scattered" and bool(mask.any())
+    return patterns[pattern] & real
 
 
 def test_any_mask_gives_sdpa_s_result(tiny_config, monkeypatch):
     module = modeling_mixtral.MixtralAttention(tiny_config("mixtral", attn_implementation="sdpa"), 0).eval()
     accelerate(module)
     attend, calls, original = ALL_ATTENTION_FUNCTIONS[module.config._attn_implementation], [], hal.Attention.__call__
-    monkeypatch.setattr(hal.Attention, "__call__", lambda *args: calls.append(1) or original(*args))
+    monkeypatch.setattr(hal.Attention, "__call__", lambda *args, **kw: calls.append(1) or original(*args, **kw))
 
     @settings(max_examples=250)
     @given(masks(), st.booleans())
     @torch.no_grad()
-    def check(case, additive):
-        mask, expressible = case
+    def check(mask, additive):
         rows, _, queries, keys = mask.shape
         generator = torch.Generator().manual_seed(0)
         q, k, v = (torch.randn(rows, h, n, 16, generator=generator) for h, n in [(4, queries), (2, keys), (2, keys)])
@@ -226,7 +301,7 @@ def test_any_mask_gives_sdpa_s_result(tiny_config, monkeypatch):
         given_mask = torch.where(mask, 0.0, -torch.inf) if additive else mask
         ours = attend(module, q, k, v, given_mask, scaling=0.25)[0]
         torch.testing.assert_close(ours, sdpa_attention_forward(module, q, k, v, mask, scaling=0.25)[0])
-        assert calls or not expressible
+        assert calls
 
     check()
 

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,6 +17,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import hal
+from hal.core.graph.state import capturing
 from hal.integrations.transformers import accelerate, restore
 
 pytestmark = pytest.mark.filterwarnings("ignore::hal.FallbackWarning")
@@ -55,13 +57,53 @@ def models(request, tiny_model):
     return fast, stock
 
 
-def test_every_kind_of_op_really_runs(tiny_model, monkeypatch):
-    model = tiny_model("qwen3_5_moe_text")
+def experts_calls(monkeypatch):
+    """Of the experts, alone or with their router."""
+    calls = calls_of(monkeypatch, hal.Experts)
+    original = hal.MoE.__call__
+    monkeypatch.setattr(hal.MoE, "__call__", lambda *a, **k: calls.append(1) or original(*a, **k))
+    return calls
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "granitemoehybrid", "kimi_linear", "qwen3_moe"])
+def test_every_module_that_is_reported_as_moved_really_runs(tiny_model, monkeypatch, family):
+    model = tiny_model(family, every_layer=True)
     report = accelerate(model)
-    calls = {op: calls_of(monkeypatch, op) for op in (hal.Experts, hal.Linear, hal.Norm, hal.Attention, hal.DeltaNet)}
+    ops = (hal.Experts, hal.MoE, hal.Linear, hal.Norm, hal.Attention, hal.LatentAttention, hal.DeltaNet, hal.Mamba2)
+    calls = {op.__name__.lower(): calls_of(monkeypatch, op) for op in ops}
     logits(model)
-    for op, made in calls.items():
-        assert len(made) == sum(entry.op == op.__name__.lower() for entry in report.moved.values()) > 0
+    # A module whose parent's op does its work makes no call of its own.
+    callers = [
+        entry.op.replace("_", "")
+        for name, entry in report.moved.items()
+        if (parent := report.moved.get(name.rpartition(".")[0])) is None
+        or parent.op not in (entry.op, "moe")
+        or (parent.op == "moe" and entry.op not in ("moe", "experts"))
+    ]
+    assert {op: len(made) for op, made in calls.items() if made} == Counter(callers)
+    assert not [entry for entry in report.kept.values() if "Norm" in entry.module_class]
+
+
+def test_whole_blocks_pass_over_transformers_python(tiny_model, monkeypatch):
+    stock, fast = tiny_model("granitemoe"), tiny_model("granitemoe")
+    expected = stock.generate(IDS, max_new_tokens=3)
+    accelerate(fast)
+    for module in fast.model.layers[0].modules():
+        monkeypatch.setattr(type(module), "forward", None)
+    assert torch.equal(fast.generate(IDS, max_new_tokens=3), expected)
+
+
+@pytest.mark.parametrize(
+    "name", ["input_layernorm", "self_attn", "self_attn.k_norm", "self_attn.o_proj", "mlp.experts"]
+)
+def test_a_hook_inside_a_whole_block_still_fires(tiny_model, name):
+    models = tiny_model("qwen3_moe"), tiny_model("qwen3_moe")
+    accelerate(models[0])
+    logits(models[0])
+    for model in models:
+        module = model.model.layers[0].get_submodule(name)
+        module.register_forward_hook(lambda _, args, out: 2 * out if torch.is_tensor(out) else (2 * out[0], out[1]))
+    assert_same(*models)
 
 
 class Marked(torch.Tensor):
@@ -197,7 +239,7 @@ def test_edits_to_weights_are_followed(models, edit):
 
 def test_to_another_dtype_and_back(models, monkeypatch):
     fast, stock = models
-    calls = calls_of(monkeypatch, hal.Experts)
+    calls = experts_calls(monkeypatch)
     assert logits(fast.bfloat16()).dtype == logits(stock.bfloat16()).dtype
     assert_same(fast.float(), stock.float())
     assert len(calls) == 4
@@ -218,7 +260,7 @@ def test_a_copy_is_accelerated_and_independent(models, duplicate, randomize, mon
     fast, stock = models
     twin = duplicate(fast)
     randomize(fast, seed=5)
-    calls = [calls_of(monkeypatch, op) for op in (hal.Experts, hal.Attention)]
+    calls = [experts_calls(monkeypatch), calls_of(monkeypatch, hal.Attention)]
     assert_same(twin, stock)
     assert all(calls)
     assert_same(fast, randomize(stock, seed=5))
@@ -266,14 +308,72 @@ def test_training_gets_transformers_own_gradients(models):
     torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in models), rtol=0, atol=0)
 
 
-def test_eval_mode_runs_on_hal_with_gradients_on_and_refuses_backward(models, monkeypatch):
-    fast, stock = models
+def assert_same_gradients(*models):
+    for model in models:
+        model(IDS, labels=IDS).loss.backward()
+    ours, theirs = ({name: p.grad for name, p in model.named_parameters()} for model in models)
+    assert any(gradient is not None and gradient.any() for gradient in theirs.values())
+    torch.testing.assert_close(ours, theirs, rtol=2e-4, atol=2e-4)
+
+
+def test_eval_mode_runs_on_hal_and_has_transformers_gradients(models, monkeypatch):
     calls = calls_of(monkeypatch, hal.Experts)
-    out = fast(IDS, labels=IDS)
-    torch.testing.assert_close(out.logits, logits(stock), rtol=2e-4, atol=2e-4)
+    assert_same_gradients(*models)
     assert calls
-    with pytest.raises(hal.Unsupported, match=r"model\.train\(\)"):
-        out.loss.backward()
+
+
+@pytest.mark.parametrize(
+    ("family", "training"),
+    [
+        ("granitemoe", False),
+        ("deepseek_v3", True),
+        *(pytest.param(*case, marks=pytest.mark.extended) for case in [("granitemoe", True), ("deepseek_v3", False)]),
+    ],
+)
+def test_training_after_peft_wraps_the_model(tiny_model, family, training):
+    peft = pytest.importorskip("peft")
+    fast, stock = tiny_model(family), tiny_model(family)
+    accelerate(fast)
+    logits(fast)
+    wrapped = []
+    for model in (fast, stock):
+        torch.manual_seed(0)
+        lora = peft.LoraConfig(r=2, target_modules=["q_proj", "kv_b_proj", "o_proj"], init_lora_weights=False)
+        wrapped.append(peft.get_peft_model(model, lora))  # which leaves the model's own modules in eval mode
+        if training:
+            wrapped[-1].train()
+    assert_same_gradients(*wrapped)
+    for model in wrapped:
+        torch.optim.SGD(model.parameters(), lr=1).step()
+    assert_same(*(model.eval() for model in wrapped))
+    assert_same(*(model.merge_and_unload() for model in wrapped))
+
+
+def test_a_mixer_is_not_captured(tiny_model):
+    model = tiny_model("qwen3_next")
+    report = accelerate(model)
+    with torch.no_grad(), capturing():
+        model.model.layers[0].linear_attn(torch.ones(1, 2, 32))
+    assert "graph is being captured" in report.kept["model.layers.0.linear_attn"].reasons[0]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("device_type", ["cpu", "cuda"])
+def test_compiled_attention_keeps_no_memory_where_the_compiler_makes_graphs(tiny_model, device_type):
+    """CUDA graphs refuse an op that keeps tensors between calls. Here only the device's name is CUDA's."""
+    stock, fast, targets = tiny_model("mixtral"), tiny_model("mixtral"), set()
+    accelerate(fast)
+    for layer in fast.model.layers:
+        layer.self_attn._hal.device_type = device_type
+
+    def note_targets(graph, inputs):
+        targets.update(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    torch.compiler.reset()
+    assert_same(torch.compile(fast, backend=note_targets, fullgraph=True), stock)
+    assert "hal_transformers.forward.default" in targets
+    assert ("hal_transformers.attend.default" in targets) == (device_type == "cpu")
 
 
 @pytest.mark.parametrize("made_in_inference_mode", [False, True])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 
 from torch import nn
 
@@ -11,54 +12,118 @@ import hal
 from hal.integrations.transformers._attention import Attention
 from hal.integrations.transformers._building import Site
 from hal.integrations.transformers._declining import Declined
-from hal.integrations.transformers._deltanet import DeltaNet
-from hal.integrations.transformers._dense import Linear, Norm
+from hal.integrations.transformers._deltanet import DeltaNet, KimiDeltaAttention
 from hal.integrations.transformers._experts import Experts
+from hal.integrations.transformers._latent import LatentAttention
+from hal.integrations.transformers._layer import DecoderLayer
+from hal.integrations.transformers._linear import Linear
+from hal.integrations.transformers._mamba import Mamba2
+from hal.integrations.transformers._moe import MoE
+from hal.integrations.transformers._norm import Norm
+from hal.integrations.transformers._probing import uses
+from hal.integrations.transformers._quantizing import quantize, read_quant
 from hal.integrations.transformers._replacement import Replacement
-from hal.integrations.transformers._report import Entry, Report
+from hal.integrations.transformers._report import Absorbed, Entry, Report
 
-_KINDS: tuple[type[Replacement], ...] = (Experts, DeltaNet, Attention, Linear, Norm)
+_KINDS: tuple[type[Replacement], ...] = (
+    Experts,
+    DeltaNet,
+    KimiDeltaAttention,
+    Mamba2,
+    LatentAttention,
+    Attention,
+    Linear,
+    Norm,
+)
+_Found = dict[str, Replacement | Absorbed | Entry]
 
 
-def accelerate(model: nn.Module, backend: hal.Backend | str | None = None, *, skip: Collection[str] = ()) -> Report:
-    """Move the model's experts, linears, norms, attention and delta nets onto `backend`, in place.
+def accelerate(
+    model: nn.Module,
+    backend: hal.Backend | str | None = None,
+    *,
+    skip: Collection[str] = (),
+    quant: hal.QuantSpec | str | None = None,
+) -> Report:
+    """Move the model's MoE layers, linears, norms, attention and recurrent mixers onto `backend`, in place.
 
     `backend` defaults to the best one for the model's device. `skip` names ops to leave alone, such as "attention".
     Only this model's modules change, and never a class or the config. What cannot be reproduced stays as it was, and
     the report names it. Calling again starts afresh.
+
+    `quant` quantises the experts and linears, and frees their float weights. That cannot be undone: `state_dict`,
+    `save_pretrained` and `restore` then give the rounded weights, as floats.
     """
     _check_model(model)
     skipped = {skip} if isinstance(skip, str) else set(skip)
-    if unknown := skipped.difference(known := [kind.op for kind in _KINDS]):
+    if unknown := skipped.difference(known := dict.fromkeys([*(kind.op for kind in _KINDS), MoE.op])):
         raise hal.InvalidInput(
             f"skip holds {', '.join(sorted(map(repr, unknown)))}; expected any of {', '.join(known)}"
         )
-    site = Site(_choose_backend(model, backend))
+    if Attention.op in skipped:
+        skipped.add(LatentAttention.op)
+    site, quant = Site(_choose_backend(model, backend)), read_quant(quant)
     restore(model)
-    owners = Counter(parameter.data_ptr() for _, parameter in model.named_parameters(remove_duplicate=False))
-
-    found: dict[str, Replacement | Entry] = {}
     try:
-        for name, module in model.named_modules():
-            kind = next((kind for kind in _KINDS if kind.recognises(module)), None)
-            if kind is None:
-                if module._parameters or "Norm" in type(module).__name__:
-                    reason = "it is none of the modules that accelerate moves"
-                    found[name] = Entry(name, type(module).__name__, None, None, (reason,))
-                continue
-            try:
-                if kind.op in skipped:
-                    raise Declined("skip names it")
-                tied = any(owners[parameter.data_ptr()] > 1 for parameter in module.parameters(recurse=False))
-                replacement = kind(module, site, tied=tied)
-                replacement.install(module)
-                found[name] = replacement
-            except Declined as reason:
-                found[name] = Entry(name, type(module).__name__, kind.op, None, (str(reason),))
+        found = _move_modules(model, site, skipped)
+        if quant:  # only now, since a module's test may read its children's weights
+            quantize(model, quant)
+        if MoE.op not in skipped:
+            found |= _move_moe_layers(model, site)
+        for layer in filter(DecoderLayer.recognises, model.modules()):
+            with suppress(Declined):  # it has no op, so no entry either way
+                DecoderLayer(layer, site, tied=False).install(layer)
     except BaseException:
         restore(model)
         raise
-    return Report(site.backend, found)
+    return Report(site.backend, {name: found[name] for name, _ in model.named_modules() if name in found})
+
+
+def _move_modules(model: nn.Module, site: Site, skipped: set[str]) -> _Found:
+    owners = Counter(parameter.data_ptr() for _, parameter in model.named_parameters(remove_duplicate=False))
+    found: _Found = {}
+    for name, module in model.named_modules():
+        if name in found:
+            continue
+        kind = next((kind for kind in _KINDS if kind.recognises(module)), None)
+        if kind is None:
+            if module._parameters or "Norm" in type(module).__name__:
+                reason = "it is none of the modules that accelerate moves"
+                found[name] = Entry(name, type(module).__name__, None, None, (reason,))
+            continue
+        try:
+            if kind.op in skipped:
+                raise Declined("skip names it")
+            parent, _, child = name.rpartition(".")
+            parent_class: type = type(model.get_submodule(parent))
+            used = uses(parent_class, child)
+            if "weight" in used and used <= {"weight", "bias"}:
+                raise Declined("its parent reads its weight, and never calls it")
+            tied = any(owners[parameter.data_ptr()] > 1 for parameter in module.parameters(recurse=False))
+            replacement = kind(module, site, tied=tied)
+            replacement.may_be_bypassed = "weight" in used
+            found |= _install(name, module, replacement)
+        except Declined as reason:
+            found[name] = Entry(name, type(module).__name__, kind.op, None, (str(reason),))
+    return found
+
+
+def _move_moe_layers(model: nn.Module, site: Site) -> _Found:
+    """A layer that cannot be taken whole needs no entry, as its router and its experts have theirs."""
+    found: _Found = {}
+    for name, module in model.named_modules():
+        if MoE.recognises(module):
+            with suppress(Declined):
+                found |= _install(name, module, MoE(module, site, tied=True))
+    return found
+
+
+def _install(name: str, module: nn.Module, replacement: Replacement) -> _Found:
+    replacement.install(module)
+    found: _Found = {name: replacement}
+    for child in replacement.absorbed(module):
+        found[f"{name}.{child}".lstrip(".")] = Absorbed(type(module._modules[child]).__name__, replacement)
+    return found
 
 
 def restore(model: nn.Module) -> None:

@@ -2,6 +2,7 @@
 
 A parked parameter gives up its memory and keeps its identity and shape. Anything that needs its values (`state_dict`,
 `.to`, an edit, the module's own forward) first gets them back from the op, and it is an ordinary parameter again.
+From a quantised op it gets the decoded weights.
 """
 
 from __future__ import annotations
@@ -54,10 +55,10 @@ def is_plain(tensor: object) -> bool:
     return type(tensor) in _PLAIN
 
 
-def park(parameter: Tensor, fetch: Callable[[], Tensor], on_return: Callable[[], None]) -> None:
-    """Free the parameter if `fetch` gives its exact values. `on_return` runs once it holds them again."""
+def park(parameter: Tensor, fetch: Callable[[], Tensor], on_return: Callable[[], None], *, exact: bool) -> None:
+    """Free the parameter, with `exact` only if `fetch` gives its values. `on_return` runs once it has memory again."""
     with torch.inference_mode(parameter.is_inference()), torch.no_grad():
-        if type(parameter) is not nn.Parameter or not torch.equal(fetch(), parameter):
+        if type(parameter) is not nn.Parameter or (exact and not torch.equal(fetch(), parameter)):
             return
         parameter.data = parameter.new_full((), torch.nan).expand(parameter.shape)
     vars(parameter)["_hal_parked"] = fetch, on_return

@@ -12,11 +12,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-import hal
 from hal.integrations.transformers._building import OpBuilder, Site
 from hal.integrations.transformers._compiling import by_handle, opaque_forward, outside_graph
 from hal.integrations.transformers._declining import Declined
+from hal.integrations.transformers._gradients import with_gradients
 
 _serial = itertools.count()
 
@@ -25,6 +26,10 @@ class Replacement(OpBuilder):
     """Runs one module instance through an op."""
 
     op: ClassVar[str]
+    repeatable: ClassVar[bool] = True
+    """Whether the module's own code can repeat a call, for its gradients."""
+    may_be_bypassed = False
+    """Whether its parent also reads its weight, perhaps instead of calling it."""
 
     def __init__(self, module: nn.Module, site: Site, *, tied: bool) -> None:
         super().__init__(module, site, tied=tied)
@@ -40,6 +45,7 @@ class Replacement(OpBuilder):
         # Weak, so that a deleted model's memory is freed at once, even while its report is kept.
         self._module: Callable[[], Any] = weakref.ref(module, partial(_forget_ops, self.handle))
         self.reasons: dict[str, None] = {}
+        self.has_run = False
         self.device_type: str = vars(self).get("device_type") or self.site.backend.device.type
         self._installed: bool = vars(self).get("_installed", True)
         self._start_empty()
@@ -57,6 +63,14 @@ class Replacement(OpBuilder):
         """The module's forward. It raises `Declined` before it changes any state."""
         raise NotImplementedError
 
+    def absorbed(self, module: Any) -> tuple[str, ...]:
+        """The children whose work the op does, so that they are not called."""
+        return ()
+
+    def gates(self, module: Any) -> tuple[nn.Module, ...]:
+        """The children whose linears are too sensitive to quantise."""
+        return ()
+
     def traced_width(self, module: Any, x: Tensor) -> int | None:
         """The result's last size, for a compiler. None has it trace the module's own code."""
         return x.shape[-1]
@@ -70,6 +84,7 @@ class Replacement(OpBuilder):
 
     def uninstall(self, module: Any) -> None:
         self.release()
+        self._codes = {}
         del module._hal
         vars(module).pop("_apply", None)
         if vars(module).get("forward") == self.forward:
@@ -86,6 +101,11 @@ class Replacement(OpBuilder):
             return type(module).forward(module, *args, **kwargs)
         return opaque_forward(self.handle, list(args), width)
 
+    def may_take_whole(self, module: Any) -> bool:
+        """Whether this is plain inference, in which a module's own forward may be passed over."""
+        special = is_dynamo_compiling() or torch.is_grad_enabled() or torch.is_autocast_enabled(self.device_type)
+        return self._installed and not special and not module.training
+
     def guarded(self, module: Any, ours: Callable[..., Any], stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call `ours`, unless it declines or autograd or autocast needs `stock`."""
         try:
@@ -94,12 +114,13 @@ class Replacement(OpBuilder):
             if torch.is_autocast_enabled(self.device_type):
                 raise Declined("autocast is on")
             if not torch.is_grad_enabled():
-                return ours(module, *args, **kwargs)
-            if module.training:
+                out = ours(module, *args, **kwargs)
+            elif module.training:
                 raise Declined("it is in training mode, with gradients on")
-            inputs = [t for t in (*args, *kwargs.values(), *module.parameters()) if isinstance(t, Tensor)]
-            anchor = torch.empty(0, requires_grad=any(tensor.requires_grad for tensor in inputs))
-            return _NoGradient.apply(partial(ours, module, *args, **kwargs), anchor)
+            else:
+                out = with_gradients(module, ours, stock if self.repeatable else None, args, kwargs)
+            self.has_run = True
+            return out
         except Declined as reason:
             self.reasons[str(reason)] = None
         return stock(module, *args, **kwargs)
@@ -117,7 +138,7 @@ class Replacement(OpBuilder):
         return bound.args[1:]
 
     def __getstate__(self) -> dict[str, Any]:
-        unshared = ("_ops", "_stamp", "_values", "_held", "_parked", "handle", "reasons")
+        unshared = ("_ops", "_stamp", "_values", "_held", "_parked", "borrowers", "handle", "reasons")
         return {name: value for name, value in vars(self).items() if name not in unshared} | {"_module": self._module()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -134,16 +155,28 @@ class Replacement(OpBuilder):
         return type(module)._apply(module, *args, **kwargs)
 
 
-class _NoGradient(torch.autograd.Function):
-    """Without this, backward would skip the op and quietly give wrong gradients."""
+def is_watched(module: nn.Module) -> bool:
+    """Whether passing over the module's call would skip a hook."""
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or _global_forward_hooks or _global_forward_pre_hooks
+    )
 
-    @staticmethod
-    def forward(ctx: Any, run: Callable[[], Tensor], anchor: Tensor) -> Tensor:
-        return run().detach()
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        raise hal.Unsupported("hal's ops have no gradients; call model.train() or restore(model) before the forward")
+def child_of(module: nn.Module, name: str, kind: type[Replacement]) -> tuple[Any, Any]:
+    """A child and its replacement, for a parent that passes over the child's call."""
+    child: Any = module._modules.get(name)
+    own = getattr(child, "__dict__", {})
+    replacement = own.get("_hal")
+    if type(replacement) is not kind or own.get("forward") != replacement.forward or is_watched(child):
+        raise Declined(f"its {name} has a hook, or is no longer hal's")
+    return child, replacement
+
+
+def child_op(module: nn.Module, name: str, kind: type[Replacement], variant: Any = None) -> Any:
+    child, replacement = child_of(module, name, kind)
+    op = replacement.built(child, variant)
+    replacement.has_run = True
+    return op
 
 
 @cache
@@ -153,5 +186,5 @@ def signature(forward: Callable[..., Any]) -> inspect.Signature:
 
 def _forget_ops(handle: str, dead_module: object) -> None:
     if replacement := by_handle.get(handle):
-        replacement._parked = []
+        replacement._parked, replacement._codes = [], {}
         replacement.release()
