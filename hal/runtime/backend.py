@@ -120,6 +120,10 @@ class Backend:
         backend._pinned = {op.spec.op: op.support.kernel}
         return backend.build(op.spec, **tensors, **op._kernel.groups)
 
+    def _end_trials(self) -> None:
+        """Stop the trial's idle children now, for a caller that is about to measure the free memory."""
+        trial.child.stop_all()
+
     def _select(self, spec: Spec[Any], *, run_trials: bool) -> Support:
         def judge(claims: Claims, spec: Spec[Any]) -> Verdict:
             if self._chosen_by_hand:

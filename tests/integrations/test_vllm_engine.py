@@ -1,5 +1,6 @@
 """A real `vllm.LLM` with and without the plugin. `make test-vllm` runs these."""
 
+import copy
 import importlib.util
 import json
 import os
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
+
+from hal.models._tiny_sizes import SIZES as TINY_SIZES
 
 pytestmark = [
     pytest.mark.extended,
@@ -24,6 +27,9 @@ ON_LOOPBACK = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "PYTHONPATH": str(Path(__file__).parent),
 }
+EVERY_PART = "moe,attention,linear,norm,quant,latent,deltanet"  # "1" leaves some to vLLM where there is AMX
+# vLLM starts a process to inspect each architecture that it has not met, so its notes are kept between runs.
+MODEL_INFO = Path(sys.prefix, "modelinfos")
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32}
 MOE = {**SIZES, "moe_intermediate_size": 64}
 SMALL = {
@@ -45,6 +51,10 @@ SMALL = {
 def serve(folder, jobs, plugin, **environment):
     """The results by job, and the log."""
     path = folder / f"jobs-{plugin}.json"
+    if not (folder / "cache").exists():
+        (folder / "cache").mkdir()
+        MODEL_INFO.mkdir(exist_ok=True)
+        (folder / "cache" / "modelinfos").symlink_to(MODEL_INFO)
     path.write_text(json.dumps(jobs))
     settings = {"HAL_VLLM": plugin, "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CACHE_ROOT": str(folder / "cache")}
     command = [sys.executable, Path(__file__).with_name("vllm_engine.py"), path]
@@ -132,6 +142,158 @@ def test_compiled_graphs_are_cached_apart_by_setting(small):
         assert len(list(folder.glob("cache/torch_compile_cache/torch_aot_compile/*"))) == runs
         assert_ran(ours["job"], *ops)
         assert_matches_in_float32(ours["job"], stock["qwen3_moe"])
+
+
+V3_ROUTER = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # transformers implies these, and vLLM reads them
+YARN = TINY_SIZES["deepseek_v3"]["rope_parameters"]
+HYBRID = {**MOE, "shared_expert_intermediate_size": 64, "linear_key_head_dim": 32, "linear_value_head_dim": 64}
+# Each family's sizes, and the ops that must run.
+MIXERS = {
+    "deepseek_v2": ({"q_lora_rank": None, "topk_method": "group_limited_greedy"}, ["latent_attention", "norm"]),
+    "deepseek_v3": (
+        V3_ROUTER | {"rope_parameters": YARN, "max_position_embeddings": 256},
+        ["latent_attention", "norm"],
+    ),
+    "qwen3_next": (HYBRID, ["deltanet", "attention"]),
+}
+RELOADED = ["deepseek_v3", "qwen3_next"]
+
+
+@pytest.fixture(scope="module")
+def mixers(tmp_path_factory, tiny_model):
+    """Stock vLLM runs these two mixers only in some sizes and dtypes, so transformers is the reference."""
+    folder, jobs, models = tmp_path_factory.mktemp("mixers"), {}, {}
+    for family, (sizes, _) in MIXERS.items():
+        models[family] = tiny_model(family, **sizes)
+        models[family].save_pretrained(folder / family)
+        jobs[family] = {"model": str(folder / family), "dtype": "float32", "skip_tokenizer_init": True}
+        if family in RELOADED:
+            tiny_model(family, **sizes, seed=1).save_pretrained(folder / f"{family}-before")
+            jobs[family] |= {"model": str(folder / f"{family}-before"), "reload_from": str(folder / family)}
+    # Without YaRN, vLLM rotates with a CPU kernel that is wrong for these strided queries.
+    jobs["deepseek_v2"]["compilation_config"] = {"custom_ops": ["-rotary_embedding"]}
+    return models, serve(folder, jobs, EVERY_PART)[0]
+
+
+@pytest.mark.parametrize("family", MIXERS)
+@torch.no_grad()
+def test_latent_attention_the_delta_net_and_reloaded_weights_match_transformers(mixers, family):
+    model, ours = mixers[0][family], mixers[1][family]
+    assert_ran(ours, "experts", "linear", *MIXERS[family][1])
+    for first, sequence in zip(ours["first_tokens"], ours["sequences"], strict=True):
+        tokens, scores = map(torch.tensor, zip(*sequence, strict=True))
+        logits = model(torch.tensor([[first, *tokens[:-1]]]), use_cache=False).logits[0]
+        assert (logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0] - scores).abs().max() < 1e-3
+
+
+QUANTISED = {
+    "deepseek": "fp8",
+    "deepseek-per-tensor": "fp8_row",
+    "static-inputs": "fp8_row",
+    "deepseek-v3": "fp8",
+    "mimo": "mxfp4",
+    "gpt-oss": "mxfp4",
+    "compressed-fp8-tensor": "fp8_row",
+    "compressed-fp8-row": "fp8_row",
+    "compressed-fp8-block": "fp8",
+    "compressed-mxfp8": "mxfp8",
+    "compressed-mxfp4": "mxfp4",
+    "compressed-nvfp4": "nvfp4",
+}
+IN_BFLOAT16 = ["deepseek", "gpt-oss"]
+
+
+def with_short_rows(writer):
+    """The compressed-tensors that vLLM pins cannot decode a short last block, and transformers cannot write one."""
+
+    def write(weight):
+        stored, decoded = writer(torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % 128)))
+        return stored | {"weight": stored["weight"][: len(weight)]}, decoded[: len(weight)]
+
+    return write
+
+
+def with_scalar_scale(writer, **more):
+    def write(weight):
+        stored, decoded = writer(weight)
+        scale = stored.get("weight_scale", stored.get("weight_scale_inv"))
+        return {"weight": stored["weight"], "weight_scale": scale.reshape(()), **more}, decoded
+
+    return write
+
+
+def spelling_of(name):
+    """vLLM's loaders need what published checkpoints spell out, and transformers can do without."""
+    import quantised_checkpoints as writers
+
+    spelling = copy.deepcopy(writers.SPELLINGS["deepseek-per-tensor" if name == "static-inputs" else name])
+    writer = spelling.writers.get(writers.MATRICES)
+    if name.startswith("compressed"):
+        spelling.family, spelling.sizes = "qwen3_moe", writers.WHOLE
+        spelling.config["ignore"].append("re:.*gate$")
+    elif name == "gpt-oss":
+        yarn = TINY_SIZES["gpt_oss"]["rope_parameters"] | {"beta_fast": 32.0, "beta_slow": 1.0}
+        spelling.sizes |= {"rope_parameters": yarn, "swiglu_limit": 7.0}
+    else:
+        spelling.config["modules_to_not_convert"] = ["model.layers.0.mlp.gate"]
+    if name == "static-inputs":
+        spelling.config["activation_scheme"] = "static"
+        spelling.writers[writers.MATRICES] = with_scalar_scale(writer, input_scale=torch.tensor(0.02))
+    elif name.endswith("tensor"):
+        spelling.writers[writers.MATRICES] = with_scalar_scale(writer)
+    elif name == "deepseek-v3":
+        spelling.writers[writers.MATRICES] = with_short_rows(writers.transformers_fp8((128, 128)))
+        spelling.top_level = V3_ROUTER
+    return spelling
+
+
+@pytest.fixture(scope="module")
+def quantised(tmp_path_factory):
+    """The jobs, transformers' log-probabilities on the decoded weights, our results and the log."""
+    import quantised_checkpoints as writers
+
+    folder, jobs, expected = tmp_path_factory.mktemp("quantised"), {}, {}
+    common = {"dtype": "float32", "skip_tokenizer_init": True, "prompts": [{"prompt_token_ids": writers.IDS.tolist()}]}
+    for name in QUANTISED:
+        expected[name] = writers.write(spelling_of(name), folder / name).log_softmax(-1)
+        jobs[name] = common | {"model": str(folder / name)}
+    for name in IN_BFLOAT16:
+        jobs[f"{name}/bfloat16"] = jobs[name] | {"dtype": "bfloat16", "reload_from": jobs[name]["model"]}
+    return jobs, expected, *serve(folder, jobs, EVERY_PART)
+
+
+def errors_on_the_prompt(result, expected):
+    """The first generated token's is included."""
+    assert "error" not in result, result["error"]
+    tokens, scores = map(torch.tensor, zip(*result["sequences"][0][: len(expected)], strict=True))
+    return (expected.gather(1, tokens[:, None])[:, 0] - scores).abs()
+
+
+@pytest.mark.parametrize("name", QUANTISED)
+def test_quantised_checkpoint_matches_its_decoded_weights(quantised, name):
+    _, expected, ours, log = quantised
+    errors = errors_on_the_prompt(ours[name], expected[name])
+    print(f"{name}: largest error {errors.max():.2g}")
+    assert errors.max() < 1e-3
+    assert {"experts/native", "linear/native"} <= set(ours[name]["calls"][0])
+    assert f", {QUANTISED[name]}; experts: native" in log
+
+
+@pytest.mark.parametrize("name", IN_BFLOAT16)
+def test_quantised_checkpoint_in_bfloat16_after_a_reload(quantised, name):
+    _, expected, ours, _ = quantised
+    errors = errors_on_the_prompt(ours[f"{name}/bfloat16"], expected[name])
+    print(f"{name}: median error {errors.median():.2g}, largest {errors.max():.2g}")
+    # Logits up to 4 lie 0.016 apart, and rounding may send the odd token to another expert.
+    assert errors.quantile(0.8) < 0.05
+
+
+def test_quantised_experts_over_two_worker_processes(quantised, tmp_path):
+    """GPT-OSS's five blocks of 32 leave the second rank with padding."""
+    jobs, expected, *_ = quantised
+    job = jobs["gpt-oss"] | {"tensor_parallel_size": 2}
+    ours, _ = serve(tmp_path, {"job": job}, EVERY_PART, VLLM_ENABLE_V1_MULTIPROCESSING="1", OMP_NUM_THREADS="1")
+    assert errors_on_the_prompt(ours["job"], expected["gpt-oss"]).max() < 1e-3
 
 
 def test_granite_matches_stock(tmp_path):

@@ -12,7 +12,7 @@ from hal.integrations.vllm import register
 @pytest.fixture
 def registrations(monkeypatch):
     calls = []
-    registration = types.SimpleNamespace(register_parts=calls.append)
+    registration = types.SimpleNamespace(register_parts=lambda parts, by_name: calls.append((parts, by_name)))
     monkeypatch.setitem(sys.modules, "hal.integrations.vllm._registration", registration)
     return calls
 
@@ -24,8 +24,8 @@ def registrations(monkeypatch):
         ("", []),
         ("0", []),
         ("False", []),
-        ("1", [["moe", "attention", "linear", "norm"]]),
-        (" Attention, moe,", [["moe", "attention"]]),
+        ("1", [(["moe", "attention", "linear", "norm", "quant", "latent", "deltanet"], False)]),
+        (" Attention, moe,", [(["moe", "attention"], True)]),
     ],
 )
 def test_only_what_is_asked_for_is_registered(monkeypatch, registrations, setting, expected):

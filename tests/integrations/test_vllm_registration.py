@@ -10,13 +10,12 @@ import torch
 pytest.importorskip("vllm", reason="needs vLLM: run `make test-vllm`")
 
 import vllm
-from vllm.config import SchedulerConfig, VllmConfig, set_current_vllm_config
-from vllm.distributed import cleanup_dist_env_and_memory, init_distributed_environment, initialize_model_parallel
-from vllm.model_executor.custom_op import op_registry_oot
-from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+from vllm.model_executor.custom_op import CustomOp, op_registry_oot
+from vllm.model_executor.layers import quantization
+from vllm.model_executor.layers.linear import RowParallelLinear
+from vllm.platforms import PlatformEnum, current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-import hal
 from hal.integrations.vllm import _registration, register
 
 pytestmark = pytest.mark.extended
@@ -27,10 +26,12 @@ def log(monkeypatch):
     """Starts from empty registries, and collects the plugin's messages."""
     lines = []
     monkeypatch.setenv("HAL_VLLM", "1")
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
     for level in ("info", "info_once", "warning", "warning_once"):
         monkeypatch.setattr(_registration.logger, level, lambda text, *values, **_: lines.append(text % values))
     yield lines
     op_registry_oot.clear()
+    quantization._CUSTOMIZED_METHOD_TO_QUANT_CONFIG.clear()
     _registration.registered.clear()
     AttentionBackendEnum.CPU_ATTN.clear_override()
 
@@ -48,6 +49,7 @@ def test_vllm_finds_the_entry_point():
 
 def test_registering_twice_replaces_no_attribute(log):
     AttentionBackendEnum.CPU_ATTN.get_class()
+    quantization.get_quantization_config("fp8")
     before = attributes()
     register()
     register()
@@ -55,104 +57,55 @@ def test_registering_twice_replaces_no_attribute(log):
     assert [key for key, value in before.items() if after[key] is not value] == []
     assert op_registry_oot["UnquantizedFusedMoEMethod"].__name__ == "HalFusedMoEMethod"
     assert AttentionBackendEnum.CPU_ATTN.get_class().__name__ == "HalAttentionBackend"
+    assert quantization.get_quantization_config("fp8").__name__ == "HalFp8Config"
     assert log == []
 
 
 def test_another_plugin_keeps_its_slots(log):
     op_registry_oot["UnquantizedFusedMoEMethod"] = dict
     register_backend(AttentionBackendEnum.CPU_ATTN, "vendor.Attention")
+    theirs = type("VendorFp8Config", (quantization.get_quantization_config("fp8"),), {})
+    quantization.register_quantization_config("fp8")(theirs)
     register()
     assert op_registry_oot["UnquantizedFusedMoEMethod"] is dict
     assert AttentionBackendEnum.CPU_ATTN.get_path() == "vendor.Attention"
-    assert sum("another plugin registered" in line for line in log) == 2
+    assert quantization.get_quantization_config("fp8") is theirs
+    assert sum("another plugin registered" in line for line in log) == 3
 
 
 def test_an_untested_version_is_said_to_be_so(monkeypatch, log):
     monkeypatch.setattr(vllm, "__version__", "0.99.1")
-    monkeypatch.setitem(sys.modules, "hal.integrations.vllm._moe", types.ModuleType("incomplete"))
+    for name in ("_moe", "_quant_configs"):
+        monkeypatch.setitem(sys.modules, f"hal.integrations.vllm.{name}", types.ModuleType("incomplete"))
     register()
     assert "untested with vLLM 0.99.1" in log[0]
     assert "moe keeps vLLM's own path" in log[1]
-    assert _registration.registered == {"attention", "linear", "norm"}
+    assert _registration.registered == {"attention", "linear", "norm", "latent", "deltanet"}
 
 
-@pytest.fixture
-def moe(tmp_path, monkeypatch):
-    """Makes loaded MoE layers for an engine with steps of 48 tokens."""
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.1")
+def test_a_platform_from_outside_vllm_gets_every_extension_point(monkeypatch, log):
+    """vllm-ascend registers after the general plugins, under the same names."""
+    monkeypatch.setattr(type(current_platform), "_enum", PlatformEnum.OOT)
     register()
-    scheduler = SchedulerConfig(max_model_len=48, max_num_batched_tokens=48, max_num_seqs=2, is_encoder_decoder=False)
-    config = VllmConfig(scheduler_config=scheduler)
-
-    def make(size=32, **options):
-        prefix = f"layers.{len(config.compilation_config.static_forward_context)}.mlp"
-        layer = FusedMoEFactory(4, 2, size, size, params_dtype=torch.float32, prefix=prefix, **options).routed_experts
-        generator = torch.Generator().manual_seed(0)
-        for weight in (layer.w13_weight, layer.w2_weight):
-            weight.data.normal_(0, 0.3, generator=generator)
-        original = layer.w13_weight.clone(), layer.w2_weight.clone()
-        layer.quant_method.process_weights_after_loading(layer)
-        return layer, *original
-
-    with set_current_vllm_config(config):
-        init_distributed_environment(1, 0, f"file://{tmp_path}/store", 0, "gloo")
-        initialize_model_parallel()
-        yield make
-        cleanup_dist_env_and_memory()
-
-
-def assert_computes(layer, w13, w2, activate):
-    generator = torch.Generator().manual_seed(1)
-    x, weights = torch.randn(3, w2.shape[1], generator=generator), torch.rand(3, 2, generator=generator)
-    ids = torch.tensor([[0, 3], [2, 1], [3, 2]], dtype=torch.int32)
-    inner = activate(torch.einsum("tkih,th->tki", w13[ids], x))
-    expected = torch.einsum("tkhi,tki,tk->th", w2[ids], inner, weights)
-    torch.testing.assert_close(layer.forward_modular(x, weights, ids), expected, rtol=1e-4, atol=1e-4)
-
-
-def gated(function, limit=torch.inf):
-    return lambda both: function(both.chunk(2, -1)[0].clamp(max=limit), both.chunk(2, -1)[1].clamp(-limit, limit))
-
-
-SWIGLU = lambda gate, up: gate * gate.sigmoid() * up  # noqa: E731
+    assert not op_registry_oot
+    assert not AttentionBackendEnum.CUSTOM.is_overridden()
+    CustomOp.register_oot(type("AscendRowParallelLinear", (RowParallelLinear,), {}), name="RowParallelLinear")
+    assert "HAL_VLLM is ignored" in log[0]
 
 
 @pytest.mark.parametrize(
-    ("options", "activate"),
+    ("platform", "has_amx", "setting", "expected"),
     [
-        ({"size": 21}, gated(SWIGLU)),
-        ({"swiglu_limit": 1.0}, gated(SWIGLU, 1.0)),
-        ({"activation": "gelu"}, gated(lambda gate, up: torch.nn.functional.gelu(gate) * up)),
-        (
-            {"activation": "swigluoai_uninterleave", "swiglu_limit": 2.0, "swiglu_alpha": 1.5, "swiglu_beta": 1.0},
-            gated(lambda gate, up: gate * (1.5 * gate).sigmoid() * (up + 1), 2.0),
-        ),
+        ("CUDA", False, "1", {"moe", "attention"}),
+        ("CUDA", False, "linear,quant,norm", {"linear", "quant"}),
+        ("CPU", True, "1", {"moe", "attention", "linear", "norm"}),
+        ("CPU", True, "quant,latent", {"quant", "latent"}),
     ],
 )
-def test_activations_and_sizes_that_vllm_itself_may_lack(moe, options, activate):
-    layer, w13, w2 = moe(**options)
-    assert layer.quant_method.served.op.spec.max_tokens == 48
-    assert_computes(layer, w13, w2, activate)
-
-
-def test_reloaded_weights_are_served(moe):
-    layer, w13, w2 = moe()
-    layer.w2_weight.data = -w2
-    layer.quant_method.process_weights_after_loading(layer)
-    assert_computes(layer, w13, -w2, gated(SWIGLU))
-
-
-def test_a_layer_that_the_backend_declines_goes_to_vllm_with_the_reason(moe, monkeypatch, log):
-    refusal = hal.Support(op="experts", reasons=("hidden_size is 32; supported: 128",))
-    monkeypatch.setattr(hal.Backend, "supports", lambda self, spec: refusal)
-    layer, *_ = moe()
-    assert layer.quant_method.served is None
-    assert layer.quant_method.moe_kernel is not None
-    assert "keeps vLLM's own path: hidden_size is 32; supported: 128" in log[-1]
-
-
-def test_a_layer_that_neither_can_run_gets_vllm_s_error(moe, log):
-    with pytest.raises(NotImplementedError):
-        moe(activation="swiglustep")
-    assert "hal has no activation swiglustep" in log[-1]
+def test_parts_that_vllm_has_tuned_are_served_only_by_name(monkeypatch, platform, has_amx, setting, expected):
+    monkeypatch.setattr(type(current_platform), "_enum", PlatformEnum[platform])
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: has_amx)
+    monkeypatch.setattr(_registration, "_REGISTER", dict.fromkeys(_registration._REGISTER, lambda: None))
+    monkeypatch.setenv("HAL_VLLM", setting)
+    register()
+    assert _registration.registered == expected

@@ -18,7 +18,9 @@ class Counting:
         import hal
 
         calls.clear()
-        for op in (hal.Experts, hal.Attention, hal.Linear, hal.Norm):
+        if attention := sys.modules.get("hal.integrations.vllm._attention"):
+            attention._FEW_KEYS = 150  # so that vLLM's kernel and hal's each take some of the decode steps
+        for op in (hal.Experts, hal.Attention, hal.Linear, hal.Norm, hal.LatentAttention, hal.DeltaNet):
             original = getattr(op.__call__, "original", op.__call__)
 
             def counted(self, *args, original=original, **kwargs):
@@ -31,13 +33,15 @@ class Counting:
         return dict(calls)
 
 
-def run(prompts=None, **options):
+def run(prompts=None, reload_from=None, **options):
     from vllm import LLM, SamplingParams
 
     # Prompts longer than a step and a block, so that chunked prefill, mixed batches and paging all occur.
     defaults = {"max_model_len": 128, "max_num_batched_tokens": 32, "max_num_seqs": 4, "block_size": 32}
     defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 26, "gpu_memory_utilization": 0.2}
     llm = LLM(worker_extension_cls="vllm_engine.Counting", **defaults | options)
+    if reload_from:
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": reload_from})
     llm.collective_rpc("start_counting")
     sampling = SamplingParams(temperature=0, max_tokens=8, logprobs=0, prompt_logprobs=0, ignore_eos=True)
     outputs = llm.generate(prompts or [{"prompt_token_ids": ids} for ids in PROMPTS], sampling, use_tqdm=False)
@@ -47,6 +51,7 @@ def run(prompts=None, **options):
         scores = [*output.prompt_logprobs[1:], *output.outputs[0].logprobs]
         sequences.append([(token, score[token].logprob) for token, score in zip(tokens, scores, strict=True)])
     result = {"sequences": sequences, "calls": llm.collective_rpc("counts")}
+    result["first_tokens"] = [output.prompt_token_ids[0] for output in outputs]
     llm.llm_engine.engine_core.shutdown()
     return result
 

@@ -6,15 +6,16 @@ import hal
 
 __all__ = ["register"]
 
-_PARTS = ("moe", "attention", "linear", "norm")
+_PARTS = ("moe", "attention", "linear", "norm", "quant", "latent", "deltanet")
 
 
 def register() -> None:
     """The `vllm.general_plugins` entry point. vLLM calls it in each of its processes, and calling it again is safe."""
-    if parts := _wanted_parts(os.environ.get("HAL_VLLM", "")):
+    setting = os.environ.get("HAL_VLLM", "")
+    if parts := _wanted_parts(setting):
         from hal.integrations.vllm._registration import register_parts
 
-        register_parts(parts)
+        register_parts(parts, by_name=any(part in setting.lower() for part in parts))
 
 
 def _wanted_parts(setting: str) -> list[str]:

@@ -11,7 +11,13 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.model_executor.utils import is_weights_pre_processed
 
 import hal
-from hal.integrations.vllm._serving import Engine, Served, serve
+from hal.integrations.vllm._serving import Engine, Served
+
+
+def project(served: Served, x: Tensor, bias: Tensor | None) -> Tensor:
+    # Whether a rank adds the bias is known only here.
+    out = served(x)
+    return out if bias is None else out.add_(bias)
 
 
 class _OnHal:
@@ -23,26 +29,23 @@ class _OnHal:
         self.served: Served | None = None
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        weight, op = layer.weight.data, None
-        what = f"linear of {' x '.join(map(str, weight.shape))}"
-        spec = self._describe(weight)
-        if self._engine.accepts(what, spec) and not isinstance(spec, str):
-            op = self._engine.build(what, spec, weight=weight)
-        self.served = serve(self.served, op, len(weight))
-        if self.served is None:
+        weight = layer.weight.data
+        if self.served is None and weight.dim() == 2:  # vLLM also keeps convolutions' weights in linears
+            rows, columns = weight.shape
+            self.served = self._engine.serve(f"linear of {rows} x {columns}", self._describe(weight), rows)
+        if self.served is None or not self.served.load(weight=weight):
+            self.served = None
             super().process_weights_after_loading(layer)  # type: ignore[misc]
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if self.served is None:
             return super().apply(layer, x, bias)  # type: ignore[misc]
-        # Whether a rank adds the bias is known only here.
-        out = self.served(x)
-        return out if bias is None else out.add_(bias)
+        return project(self.served, x, bias)
 
     def _describe(self, weight: Tensor) -> hal.LinearSpec | str:
         if reason := self._engine.weights_move():
             return reason
-        if weight.dim() != 2 or weight.is_meta or not weight.numel() or is_weights_pre_processed():
+        if weight.is_meta or not weight.numel() or is_weights_pre_processed():
             return "its weight is not a plain matrix"
         rows, columns = weight.shape
         return hal.LinearSpec(in_features=columns, out_features=rows, dtype=weight.dtype, capture=self._engine.capture)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import Un
 from vllm.model_executor.utils import is_weights_pre_processed, replace_parameter
 
 import hal
-from hal.integrations.vllm._serving import Engine, Served, serve
+from hal.integrations.vllm._serving import Engine, Served
 
 _PLAIN_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2")
 
@@ -25,87 +26,108 @@ class HalFusedMoEMethod(UnquantizedFusedMoEMethod):
             self._no_stock_kernel = error
             self.unquantized_backend, self.experts_cls = UnquantizedMoeBackend.OOT, None
         self._engine = Engine()
-        self._spec: hal.ExpertsSpec | None = None
-        self.served: Served | None = None
+        self._drops_padding = False
+        self.experts: ServedExperts | None = None
 
     @property
     def is_monolithic(self) -> bool:
-        return self._spec is None and super().is_monolithic
+        return self.experts is None and super().is_monolithic
 
-    def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
-        super().create_weights(layer, *args, **kwargs)
-        spec = self._describe(layer)
-        if self._engine.accepts(_what(layer), spec) and not isinstance(spec, str):
-            self._spec = spec
-        elif self._no_stock_kernel:
-            raise self._no_stock_kernel
-
-    def process_weights_after_loading(self, layer: Any) -> None:
-        if self._spec is not None and not is_weights_pre_processed():
-            op = self._engine.build(_what(layer), self._spec, **self._weights(layer))
-            self.served = serve(self.served, op, self._spec.hidden_size)
-        if self.served is None:
-            self._spec = None
+    def create_weights(self, layer: Any, *, intermediate_size_per_partition: int, **others: Any) -> None:
+        size = self.moe.intermediate_size_per_partition_unpadded
+        self.experts = ServedExperts.offer(self._engine, layer, size)
+        if self.experts is None:
             if self._no_stock_kernel:
                 raise self._no_stock_kernel
-            super().process_weights_after_loading(layer)
-            return
-        held = self.served.op.weights()
-        for name in ("w13", "w2"):
-            weight = getattr(layer, f"{name}_weight")
-            if held[name].data_ptr() != weight.data_ptr():  # the op has its own copy
-                replace_parameter(layer, f"{name}_weight", weight.new_empty(0))
+            size = intermediate_size_per_partition
+        # vLLM pads for some of its kernels, and only their own conversion initialises the padding.
+        self._drops_padding = size != intermediate_size_per_partition
+        layer.intermediate_size_per_partition = self.moe.intermediate_size_per_partition = size
+        super().create_weights(layer, intermediate_size_per_partition=size, **others)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if self.experts is not None:
+            weights = {"w13": layer.w13_weight.data, "w2": layer.w2_weight.data}
+            if self.experts.load(layer, weights, ["w13_weight", "w2_weight"]):
+                return
+            if self._drops_padding:
+                raise self.experts.served.failure("moe")
+            self.experts = None
+        if self._no_stock_kernel:
+            raise self._no_stock_kernel
+        super().process_weights_after_loading(layer)
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if self.served is None:
+        if self.experts is None:
             return super().apply(layer, x, topk_weights, topk_ids, *args, **kwargs)
-        return self.served(x, topk_weights, topk_ids)
+        return self.experts.served(x, topk_weights, topk_ids)
 
-    def _describe(self, layer: Any) -> hal.ExpertsSpec | str:
-        engine, parallel = self._engine, self.moe.moe_parallel_config
-        if reason := engine.weights_move():
-            return reason
-        if parallel.enable_eplb:
-            return "expert load balancing moves weights between ranks"
-        if parallel.use_all2all_kernels:
-            return "vLLM's all-to-all kernels are fused with its own experts"
-        if (activation := _activation(layer)) is None:
-            constants = f"limit {layer.swiglu_limit}, alpha {layer.swiglu_alpha}, beta {layer.swiglu_beta}"
-            return f"hal has no activation {layer.activation.value} with {constants}"
-        local, hidden, intermediate = layer.w2_weight.shape
-        if layer.expert_map is None and local != layer.global_num_experts:
-            return "its shared experts are fused with the routed ones"
-        return hal.ExpertsSpec(
-            num_experts=layer.global_num_experts,
-            num_local_experts=None if layer.expert_map is None else local,
-            top_k=layer.top_k,
-            hidden_size=hidden,
-            intermediate_size=intermediate,
-            dtype=layer.w2_weight.dtype,
-            activation=activation,
-            gated=layer.activation.is_gated,
-            weight_input=layer.apply_router_weight_on_input,
-            has_bias=self.moe.has_bias,
-            # Without all-to-all kernels, vLLM gathers the tokens of these ranks.
-            max_tokens=engine.max_tokens * parallel.dp_size * parallel.pcp_size,
-            capture=engine.capture,
-        )
 
-    def _weights(self, layer: Any) -> dict[str, Tensor]:
-        weights = {"w13": layer.w13_weight.data, "w2": layer.w2_weight.data}
-        if self.moe.has_bias:
+class ServedExperts:
+    """A `RoutedExperts` layer on hal, in any format."""
+
+    def __init__(self, served: Served) -> None:
+        self.served = served
+        self._copied: list[str] | None = None
+
+    @classmethod
+    def offer(cls, engine: Engine, layer: Any, intermediate: int, quant: str | None = None) -> ServedExperts | None:
+        hidden = layer.moe_config.hidden_dim
+        form = [f"{hidden} x {intermediate}", f"top {layer.top_k}", layer.activation.value, *filter(None, [quant])]
+        what = f"MoE of {layer.local_num_experts} experts, {', '.join(form)}"
+        served = engine.serve(what, _describe(engine, layer, intermediate, quant), hidden)
+        return served and cls(served)
+
+    def load(self, layer: Any, weights: dict[str, Tensor], parameters: Sequence[str]) -> bool:
+        """`parameters` are the layer's large tensors, each of which is freed if the op has a copy."""
+        if layer.moe_config.has_bias:
             weights |= {"b13": layer.w13_bias.data, "b2": layer.w2_bias.data}
         if layer.activation.value == "swigluoai":  # gate and up rows alternate
-            for name in {"w13", "b13"}.intersection(weights):
+            for name in [name for name in weights if "13" in name]:
                 weights[name] = torch.cat([weights[name][:, 0::2], weights[name][:, 1::2]], 1)
-        if layer.expert_map is not None:
-            weights["expert_map"] = layer.expert_map.to(layer.w2_weight.device)
-        return weights
+        if (expert_map := layer.expert_map_manager.expert_map) is not None:
+            weights["expert_map"] = expert_map.to(weights["w2"].device)
+        if not self.served.load(**weights):
+            return False
+        if self._copied is None:
+            self._copied = [name for name in parameters if not self.served.reads(getattr(layer, name))]
+        for name in self._copied:
+            replace_parameter(layer, name, getattr(layer, name).data.new_empty(0))
+        return True
 
 
-def _what(layer: Any) -> str:
-    count, hidden, intermediate = layer.w2_weight.shape
-    return f"MoE of {count} experts, {hidden} x {intermediate}, top {layer.top_k}, {layer.activation.value}"
+def _describe(engine: Engine, layer: Any, intermediate: int, quant: Any) -> hal.ExpertsSpec | str:
+    moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
+    if reason := engine.weights_move():
+        return reason
+    if is_weights_pre_processed():
+        return "its weights come packed for vLLM's kernels"
+    if parallel.enable_eplb:
+        return "expert load balancing moves weights between ranks"
+    if parallel.use_all2all_kernels:
+        return "vLLM's all-to-all kernels are fused with its own experts"
+    if (activation := _activation(layer)) is None:
+        constants = f"limit {layer.swiglu_limit}, alpha {layer.swiglu_alpha}, beta {layer.swiglu_beta}"
+        return f"hal has no activation {layer.activation.value} with {constants}"
+    has_map = layer.expert_map_manager.expert_map is not None
+    if layer.expert_map_manager.num_fused_shared_experts:
+        return "its shared experts are fused with the routed ones"
+    return hal.ExpertsSpec(
+        num_experts=layer.global_num_experts,
+        num_local_experts=layer.local_num_experts if has_map else None,
+        top_k=layer.top_k,
+        hidden_size=moe.hidden_dim,
+        intermediate_size=intermediate,
+        dtype=layer.params_dtype,
+        quant=quant,
+        activation=activation,
+        gated=layer.activation.is_gated,
+        weight_input=layer.apply_router_weight_on_input,
+        has_bias=moe.has_bias,
+        # Without all-to-all kernels, vLLM gathers the tokens of these ranks.
+        max_tokens=engine.max_tokens * parallel.dp_size * parallel.pcp_size,
+        capture=engine.capture,
+    )
 
 
 def _activation(layer: Any) -> hal.ActivationSpec | None:
