@@ -5,6 +5,8 @@ from hal_conformance import _processes
 
 # Each worker that captures a graph would import this by itself, for seconds.
 _processes._PRELOADED.append("torch._dynamo")
+# And each test's oracle this, for a fifth of the test's time.
+_processes._PRELOADED.append("hal_backends.cpu.reference")
 
 
 @pytest.fixture

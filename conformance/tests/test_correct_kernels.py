@@ -1,9 +1,11 @@
 """No correct kernel fails: not the built-in ones, and not those that round or order in another way."""
 
 import pytest
+from stevedore import ExtensionManager
 
 import hal
 import hal_conformance
+from hal.testing import run_sample
 
 STYLES = ["staged", "truncating", "reordered"]
 
@@ -19,10 +21,27 @@ def test_the_cpu_backend_passes_the_default_tier():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize(
+    ("style", "seed"),
+    [
+        pytest.param(style, seed, marks=[] if seed == STYLES.index(style) else [pytest.mark.extended])
+        for style in STYLES
+        for seed in range(4)
+    ],
+)
 def test_other_roundings_and_orders_pass(run_specimen, style, seed):
     assert run_specimen("sample", {"style": style}, seed=seed, effort="light")
+
+
+@pytest.mark.slow
+def test_staged_rounding_passes_extremes_together_unused_memory_and_near_ties(run_specimen):
+    cases = ["sample/crossed-extremes/0", "sample/unused-memory/0", "router/sample/near-ties", "sample/small-scores"]
+    assert run_specimen(cases, {"style": "staged", "latent": True, "pooled": True, "indexer": True})
+
+
+@pytest.mark.slow
+def test_a_kernel_whose_bits_change_between_launches_has_no_race(run_specimen):
+    assert run_specimen("norm/sample/many-launches/plain", {"style": "atomic"})
 
 
 @pytest.mark.extended
@@ -96,7 +115,7 @@ def test_other_roundings_pass_in_the_recurrent_mixers(run_specimen, style):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("style", ["staged", *(pytest.param(s, marks=pytest.mark.extended) for s in STYLES[1:])])
 @pytest.mark.parametrize("effort", ["light", pytest.param("thorough", marks=pytest.mark.extended)])
 def test_other_roundings_and_forms_pass_in_latent_attention(run_specimen, style, effort):
     cases = ["latent_attention/sample", "latent_qkv/sample"]
@@ -135,3 +154,13 @@ def test_the_cpu_backend_passes_the_full_tier():
 def test_a_kernel_is_spared_the_nan_that_it_declares_and_no_more(run_specimen, fault, finite_slots, passes):
     report = run_specimen("attention/sample/unused-memory", {"fault": fault, "finite_slots": finite_slots})
     assert bool(report) is passes, report
+
+
+@pytest.mark.parametrize(("finite_slots", "is_finite"), [("sequence", False), ("all", True)])
+def test_a_trials_calls_spare_a_kernel_that_needs_zeroed_blocks(run_specimen, monkeypatch, finite_slots, is_finite):
+    monkeypatch.setattr(ExtensionManager, "ENTRY_POINT_CACHE", {})
+    monkeypatch.setattr("specimen.planted.settings", {})
+    backend = hal.get_backend("specimen", emulate={"fault": "unused-slots-times-zero", "finite_slots": finite_slots})
+    assert (
+        bool(run_sample(backend.build(hal.AttentionSpec(2, 1, 16, "float32")), 7)["out"].isfinite().all()) is is_finite
+    )

@@ -16,6 +16,7 @@ from hal.ops.registry import definitions
 from hal.vendor import Claims, Limit, Target, all_options, one_of
 from hal_conformance._cases import LIGHT, STANDARD, THOROUGH, matches
 from hal_conformance._checks import all_checks
+from hal_conformance._checks.extremes import covering_pairs
 from hal_conformance._plan import make_plan
 from hal_conformance._tolerances import TOLERANCES
 from hal_conformance.ops._choices import allowed_choices, scores_of
@@ -115,6 +116,14 @@ def test_a_choice_is_allowed_exactly_when_some_tie_break_makes_it(seed, groups, 
     pairs = list(itertools.combinations(range(6), 2))
     verdicts = allowed_choices(spec, {}, scores.expand(len(pairs), -1), torch.tensor(pairs))
     assert {pair for pair, verdict in zip(pairs, verdicts, strict=True) if verdict} == right
+
+
+@pytest.mark.parametrize("counts", [(3, 4), (3, 4, 2), (3, 4, 3, 3)])
+def test_any_two_extremes_meet_in_few_calls(counts):
+    rows = covering_pairs(counts)
+    for one, other in itertools.combinations(range(len(counts)), 2):
+        assert len({(row[one], row[other]) for row in rows}) == counts[one] * counts[other]
+    assert len(rows) <= 16
 
 
 def test_a_pattern_matches_whole_parts_of_an_id():

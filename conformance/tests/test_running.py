@@ -77,7 +77,7 @@ def test_generated_cases_find_a_fault_and_shrink_it(run_specimen):
         (["--backend", "nonesuch"], "no backend is named 'nonesuch'"),
         (["--backend", "specimen", "--op", "conv"], "op is 'conv'"),
         (["--backend", "specimen", "--op", "norm", "--case", "nonesuch"], "no case of specimen matches"),
-        (["--backend", "specimen", "--case", "many-rows"], "needs --full"),
+        (["--backend", "specimen", "--op", "linear", "--case", "many-rows"], "needs --full"),
         (["--backend", "specimen", "--option", "a=1"], "expected --emulate"),
         (["--backend", "specimen", "--emulate", "--option", "a"], "NAME=VALUE"),
         (["--backend", "specimen", "--world-size", 0], "world_size is 0"),

@@ -21,9 +21,9 @@ from hal_conformance._pickling import dumps, same_bits
 from hal_conformance._saved_call import read_call
 from hal_conformance._suite import Suite, suite_of
 
-# Above this share of its tolerance, a result gets this many rounds of jitter: a few may come out low by chance.
-_ROUNDS = ((0.6, 2), (0.8, 24))
-_BEYOND_ROUNDING = 1e6
+# Between these shares of its tolerance, a result gets this many rounds of jitter. A few may come out low by chance,
+# but six do not come out ten times too low, and no rounding explains a million.
+_ROUNDS = ((0.6, 1e6, 2), (10, 1e6, 6), (0.8, 10, 24))
 
 
 class Oracle:
@@ -98,9 +98,9 @@ class Oracle:
             return {c: _suite(c).compare(c, outcomes[c], self._expected[c], c.rows_of_rank(rank)) for c in calls}
 
         found = findings([call for call, outcome in outcomes.items() if outcome.results and call in self._expected])
-        for doubt, rounds in _ROUNDS:
+        for least, most, rounds in _ROUNDS:
             measurable = (c for c in found if _suite(c).has_sensitivity and not _suite(c).assumes_sensitivity(c))
-            if doubtful := [call for call in measurable if doubt < (found[call].error or 0) < _BEYOND_ROUNDING]:
+            if doubtful := [call for call in measurable if least < (found[call].error or 0) <= most]:
                 measure_sensitivity(doubtful, self._expected, rounds)
                 found |= findings(doubtful)
         return found

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from hal.vendor import Extent, LinearKernel, NormKernel, is_capturing, launch
-from specimen.planted import bug, narrow, project, settings, stage, wrapped
+from specimen.planted import bug, narrow, project, settings, stage, style, wrapped
 
 SWITCH, WIDEST = 37, 40_000
 _by_shape = {}
@@ -125,6 +125,8 @@ class Norm(NormKernel):
         eps = _by_shape.setdefault((spec.size, dtype), spec.eps) if bug("constant-cached-by-shape") else spec.eps
         squares = h.to(dtype).square().float() if bug("squares-in-16-bits") else h.square()
         mean = torch.stack([row.mean(0, keepdim=True) for row in squares])
+        if style("atomic"):  # a sum in another order each time
+            mean = mean * (1 + 1e-4 * (dtype is not torch.float32) * torch.randn(mean.shape))
         if bug("sum-of-squares-in-16-bits"):
             mean = 0
             for piece in squares.split(32, 1):

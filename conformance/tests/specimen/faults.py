@@ -1,4 +1,4 @@
-"""Each planted fault, a part of the default tier that catches it, and words that its failure must contain."""
+"""Each planted fault, the few cases of the default tier that catch it, and words that its failure must contain."""
 
 from typing import NamedTuple
 
@@ -28,22 +28,22 @@ dead-rows-summed                  experts/sample/dead-ids          NaN comes fro
 empty-grid-breaks-later-calls     experts/sample/dead-ids          invalid configuration
 counts-from-running-totals        experts/sample/skewed-routing    elements are wrong
 row-offset-overflows              experts/sample/many-rows         all zero
-tile-count-rounded-down           experts/sample/values            column 256
+tile-count-rounded-down           experts/sample/values/2          column 256
 int8-zero-row                     experts/sample/int8-zeros        NaN comes from
 input-overwritten-before-shared   moe/sample/values                x was changed
 unused-slots-times-zero           attention/sample/values          NaN comes from
 mask-aligned-to-first-key         attention/sample/mask-edges      elements are wrong
-window-one-too-wide               attention/sample/mask-edges      elements are wrong
+window-one-too-wide               attention/sample/mask-edges/causal=True,window=1  elements are wrong
 head-size-not-a-power-of-two      attention/sample/values          power of 2
 gqa-divides-by-kv-heads           attention/sample/values          head 2
-empty-splits-merge-to-nan         attention/sample/long-context    NaN comes from
+empty-splits-merge-to-nan         attention/sample/long-context/float32,window=200,has_sinks=False  NaN comes from
 values-sum-overflows-float16      attention/sample/value-accumulation  is inf
-splits-depend-on-batch            attention/sample/batch-invariance    claims batch invariance
+splits-depend-on-batch            attention/sample/batch-invariance/1  claims batch invariance
 slot-minus-one-wraps              attention/sample/padding         changed where the batch writes nothing
 store-counts-padded-rows          qkv/sample/values                cache.k
-pairing-always-half               qkv/sample/values                elements are wrong
-rotary-size-is-head-size          qkv/sample/positions             elements are wrong
-mrope-in-blocks                   qkv/sample/values                elements are wrong
+pairing-always-half               qkv/sample/values/1              elements are wrong
+rotary-size-is-head-size          qkv/sample/positions/adjacent,partial_rotary=True,mrope=None  elements are wrong
+mrope-in-blocks                   qkv/sample/values/1              elements are wrong
 gates-assumed-contiguous          deltanet/sample/strides          mixed inputs
 stale-state                       deltanet/sample/chunk-edges      NaN comes from
 graph-slot-tail-stale             attention/sample/graph-replay    changed where the batch writes nothing
@@ -66,7 +66,7 @@ routing-weights-narrowed          router/sample/values             weights[
 ids-in-8-bits                     router/sample/values             ids[
 ids-in-int64                      router/sample/values             expected torch.int32
 gate-clamped-below                experts/sample/activation        elements are wrong
-alpha-fixed                       experts/sample/values            out[
+alpha-fixed                       experts/sample/values/8          out[
 gelu-by-tanh-in-bfloat16          experts/sample/activation/bfloat16,*  elements are wrong
 up-sum-in-16-bits                 experts/sample/accumulation      elements are wrong
 down-sum-in-16-bits               experts/sample/down-accumulation elements are wrong
@@ -86,10 +86,10 @@ int8-smoothing-divides            linear/sample/int8-smoothing     elements are 
 int8-one-scale-for-all-tokens     linear/sample/magnitudes         elements are wrong
 int8-truncates                    linear/sample/int8-rounding      elements are wrong
 int8-sums-saturate                linear/sample/int8-full-scale    elements are wrong
-router-dtype-ignored              moe/sample/wide-logits           elements are wrong
+router-dtype-ignored              moe/sample/wide-logits/float16   elements are wrong
 router-weight-narrowed            moe/sample/wide-router-weight    elements are wrong
-logit-bias-added-to-given-logits  moe/sample/values                elements are wrong
-shared-expert-unclamped           moe/sample/values                elements are wrong
+logit-bias-added-to-given-logits  moe/sample/values/1              elements are wrong
+shared-expert-unclamped           moe/sample/values/1              elements are wrong
 own-all-reduce-not-declared       moe/sample/parallel              about 2
 build-scales-bias-in-place        linear/sample/values             weight bias was changed
 weight-assumed-contiguous         linear/sample/strides            weights)
@@ -147,34 +147,34 @@ length-in-16-bits                 attention/sample/very-long-context  66000
 block-number-in-16-bits           attention/sample/high-blocks     66,000
 cache-offset-overflows            attention/sample/far-blocks      past element 2^31
 block-zero-taken-as-absent        attention/sample/values          elements are wrong
-window-ignored-in-decode          attention/sample/mask-edges      elements are wrong
+window-ignored-in-decode          attention/sample/mask-edges/causal=True,window=200  elements are wrong
 last-key-lost-in-long-context     attention/sample/long-context/bfloat16,*  elements are wrong
-wide-window-cut-to-a-tile         attention/sample/mask-edges      elements are wrong
+wide-window-cut-to-a-tile         attention/sample/mask-edges/causal=True,window=200  elements are wrong
 scale-ignored                     attention/sample/values          elements are wrong
 scores-sum-in-16-bits             attention/sample/score-accumulation  elements are wrong
 values-sum-in-bfloat16            attention/sample/value-accumulation  q = 0
 tanh-overflows                    attention/sample/extreme-scores  NaN comes from
 mask-is-minus-10000               attention/sample/extreme-scores  elements are wrong
 running-max-starts-at-zero        attention/sample/extreme-scores  elements are wrong
-sink-per-256-keys                 attention/sample/long-context    out[
-q-is-a-view-of-the-input          qkv/sample/values                shares memory with x
+sink-per-256-keys                 attention/sample/long-context/float32,window=None,has_sinks=True  out[
+q-is-a-view-of-the-input          qkv/sample/values/18             shares memory with x
 k-takes-the-q-norm                qkv/sample/values                cache.k
-plain-positions-on-one-axis       qkv/sample/positions             one position a token
+plain-positions-on-one-axis       qkv/sample/positions/half,partial_rotary=False,blocks  one position a token
 table-too-short                   qkv/sample/positions             positions up to
 positions-in-float16              qkv/sample/positions             positions up to
-yarn-amplitude-lost               qkv/sample/values                elements are wrong
+yarn-amplitude-lost               qkv/sample/values/1              elements are wrong
 decay-overflows                   deltanet/sample/extreme-gates    NaN comes from
 negative-state-slot-wraps         deltanet/sample/negative-slots   changed where the batch writes nothing
 one-token-prompt-resumes          deltanet/sample/chunk-edges      NaN comes from
 state-cleared-by-multiplying      deltanet/sample/values           NaN comes from
 short-chunk-forgets-history       deltanet/sample/chunk-edges      state.conv
 decay-lost-between-chunks         deltanet/sample/chunk-edges      [130]
-state-narrowed                    deltanet/sample/state-precision  state.recurrent
+state-narrowed                    deltanet/sample/state-precision/bfloat16  state.recurrent
 key-heads-tiled                   deltanet/sample/values           elements are wrong
 l2-eps-as-floor                   deltanet/sample/extreme-gates    inputs of size
 decode-inferred-from-counts       attention/sample/batch-kinds     as many tokens as sequences
 plan-cached-by-lengths            attention/sample/same-lengths    the same lengths and buffers
-table-cached-without-beta         qkv/sample/neighbours            another beta_fast
+table-cached-without-beta         qkv/sample/neighbours/1          another beta_fast
 fast-path-looks-at-x-alone        experts/sample/one-strided       columns weights
 staging-buffer-shared-by-threads  linear/sample/threads            another thread
 at-most-64-heads                  attention/sample/one-large-size  elements are wrong
@@ -190,10 +190,10 @@ weights-through-float16           linear/sample/small-weights      about 1e-7
 
 # Kinds that an outside review planted, and that the default tier once missed.
 ONCE_MISSED = _table("""
-masked-tile-leaves-maximum-at-zero  attention/sample/crossed-extremes   scores hugely negative
+masked-tile-leaves-maximum-at-zero  attention/sample/crossed-extremes/4  scores hugely negative
 token-and-head-in-16-bits           attention/sample/large-products/lopsided,2  all zero
 workspace-of-2-to-the-22-elements   experts/sample/large-products/lopsided,3    all zero
-split-read-before-it-is-written     attention/sample/many-launches      suspect a race
+split-read-before-it-is-written     attention/sample/many-launches/plain  suspect a race
 ties-broken-by-a-nudge              router/sample/near-ties             no near-tie
 keys-behind-the-window-times-zero   attention/sample/unused-memory      NaN comes from
 expert-offset-overflows             experts/sample/far-experts          all zero
@@ -206,23 +206,23 @@ nibbles-half-a-block-apart        linear/sample/formats/mxfp4      elements are 
 int4-as-twos-complement           linear/sample/formats/int4+g128  elements are wrong
 zero-point-ignored                linear/sample/formats/*zero      elements are wrong
 zero-point-off-by-one             linear/sample/formats/*zero      elements are wrong
-zero-point-in-4-bits              linear/sample/extreme-codes      full scale
+zero-point-in-4-bits              linear/sample/extreme-codes/int4+g128+zero  full scale
 int4-scale-made-positive          linear/sample/formats/int4*      elements are wrong
 int4-scale-read-as-op-dtype       linear/sample/formats/int4*      out[
 group-size-fixed                  linear/sample/formats/int4+g64*  elements are wrong
 block-inferred-from-shapes        linear/sample/formats/fp8        elements are wrong
-short-last-block-dropped          linear/sample/formats            elements are wrong
+short-last-block-dropped          linear/sample/formats/fp8+fp8    elements are wrong
 up-starts-a-new-block             experts/sample/formats/fp8       elements are wrong
 gate-global-used-for-up           experts/sample/formats/nvfp4     elements are wrong
 global-scale-divides              linear/sample/formats/nvfp4      elements are wrong
 tensor-scale-of-first-expert      experts/sample/formats/fp8_tensor  elements are wrong
-byte-scales-assumed-contiguous    linear/sample/formats            weights)
+byte-scales-assumed-contiguous    linear/sample/formats/mxfp4      weights)
 e4m3-read-as-fnuz                 linear/sample/formats/fp8        about 0.5
 e4m3-subnormals-flushed           linear/sample/extreme-codes      subnormal codes
 e2m1-subnormal-flushed            linear/sample/extreme-codes      subnormal codes
-subnormal-scales-flushed          linear/sample/extreme-codes      subnormal codes
+subnormal-scales-flushed          linear/sample/extreme-codes/nvfp4  subnormal codes
 e4m3-top-exponent-lost            linear/sample/extreme-codes      full scale
-4-bit-sums-in-16-bits             linear/sample/extreme-codes      full scale
+4-bit-sums-in-16-bits             linear/sample/extreme-codes/int4+g128+zero+int8  full scale
 e8m0-zero-is-nan                  linear/sample/extreme-scales     NaN comes from
 scales-through-float16            linear/sample/extreme-scales     scales times 2^
 activations-left-in-float         linear/sample/activation-runs    elements are wrong
@@ -240,7 +240,7 @@ cache-not-clamped                 attention/sample/cache-codes/fp8*   rows times
 cache-subnormals-flushed          attention/sample/cache-codes/fp8*   cache.k
 cache-codes-truncated             attention/sample/cache-codes/int8*  cache.k
 cache-scale-shared-by-heads       attention/sample/cache-codes/int8*  cache.k
-cache-scales-assumed-head-major   attention/sample/cache-codes/int8*  out[
+cache-scales-assumed-head-major   attention/sample/cache-codes/int8,stacked  out[
 """)
 
 # With one of these, it has an indexer. The first two are of kinds that other projects have reported.
@@ -277,11 +277,11 @@ pool-groups-from-chunk-start      pooling/sample/group-edges/0            Slots 
 pool-tail-written-before-read     pooling/sample/group-edges/0            rows[
 pool-ring-ignores-drafts          pooling/sample/group-edges/0            state.tail
 pool-saves-only-new-tokens        pooling/sample/group-edges/0            state.tail
-pool-first-group-overlaps-zeros   pooling/sample/group-edges              rows[
-pool-halves-swapped               pooling/sample/group-edges              rows[
+pool-first-group-overlaps-zeros   pooling/sample/group-edges/1            rows[
+pool-halves-swapped               pooling/sample/group-edges/1            rows[
 pool-softmax-without-max          pooling/sample/extreme-pooling-gates    NaN comes from
-pool-adds-in-16-bits              pooling/sample/long-groups              rows[
-pool-rotates-to-last              pooling/sample/group-positions          rows[
+pool-adds-in-16-bits              pooling/sample/long-groups/bfloat16     rows[
+pool-rotates-to-last              pooling/sample/group-positions/half,rotates_last=False  rows[
 pool-padding-slots-unwritten      pooling/sample/padding/0                is 0; expected -1
 pool-slot-minus-one-wraps         pooling/sample/negative-slots           changed where the batch writes nothing
 pooled-row-seen-early             pooled_attention/sample/both-edges      q of zero
@@ -292,7 +292,7 @@ pooled-rows-behind-the-window-times-zero  pooled_attention/sample/unused-memory 
 hyper-row-and-column-in-22-bits   hyper_connection/sample/large-products  all zero
 hyper-sum-misses-a-barrier        hyper_connection/sample/many-launches   suspect a race
 hyper-mixing-transposed           hyper_connection/sample/values          elements are wrong
-hyper-post-scale-fixed            hyper_connection/sample/interleaved     gains[
+hyper-post-scale-fixed            hyper_connection/sample/interleaved/1   gains[
 hyper-squares-in-16-bits          hyper_connection/sample/stream-magnitudes/float16*  out[
 hyper-softmax-without-max         hyper_connection/sample/saturated-gains  NaN comes from
 hyper-one-step-more               hyper_connection/sample/sinkhorn-steps  1 steps
@@ -316,7 +316,7 @@ prompt-of-drafts-keeps-old-state  deltanet/sample/drafts           nothing but d
 commit-takes-at-least-one         deltanet/sample/drafts           a token and its drafts
 commit-skips-the-decay            mamba2/sample/drafts             state.recurrent
 rejected-drafts-times-zero        mamba2/sample/drafts             NaN comes from
-commit-narrows-the-state          deltanet/sample/state-precision  state.recurrent
+commit-narrows-the-state          deltanet/sample/state-precision/bfloat16  state.recurrent
 commit-wraps-a-negative-slot      mamba2/sample/negative-slots     changed where the batch writes nothing
 save-length-taken-as-relative     mamba2/sample/saved-states       short prompts
 save-rounded-to-a-chunk           deltanet/sample/saved-states     state.recurrent
@@ -333,7 +333,7 @@ IN_LATER_OPTIONS = _table("""
 later-out-left-unwritten             attention/later/given-out                    NaN comes from
 later-keys-behind-times-zero         attention/later/later-options/freed,*        NaN comes from
 later-unchosen-keys-times-zero       attention/later/unused-memory/chosen         NaN comes from
-later-values-cut-to-key-size         attention/later/later-options/wide-values,*  all zero
+later-values-cut-to-key-size         attention/later/later-options/wide-values,1  all zero
 later-scale-by-value-size            attention/later/later-options/narrow-values,*  out[
 later-heads-end-at-256               attention/later/wide-heads                   out[
 later-lse-in-base-2                  attention/later/later-options/lse,*          1.443 times
@@ -369,8 +369,8 @@ latent-window-one-too-wide            latent_attention/sample/later-options/wind
 latent-lse-in-base-2                  latent_attention/sample/later-options/pooled,0 lse[
 latent-lse-without-sink               latent_attention/sample/later-options/freed,0  lse[
 latent-sum-in-16-bits                 latent_attention/sample/value-accumulation/bfloat16,* out[
-latent-fp8-scale-shared               latent_attention/sample/cache-codes/fp8,*      out[
-latent-one-int8-scale-for-both-parts  latent_attention/sample/cache-codes/int8,*     cache.
+latent-fp8-scale-shared               latent_attention/sample/cache-codes/fp8,split  out[
+latent-one-int8-scale-for-both-parts  latent_attention/sample/cache-codes/int8,split  cache.
 latent-slot-minus-one-wraps           latent_attention/sample/unstored-rows          changed where the batch
 latent-masked-tile-leaves-maximum-at-zero  latent_attention/sample/crossed-extremes  query_lens=[88]
 latent-unchosen-rows-times-zero       latent_attention/sample/unused-memory/sparse   NaN comes from
@@ -382,7 +382,7 @@ latent-yarn-mscale-twice              latent_qkv/sample/positions/*yarn         
 latent-yarn-mscale-only-on-queries    latent_qkv/sample/positions/*yarn              cache.rotary
 latent-only-q-reordered               latent_qkv/sample/positions/*deinterleaved=True cache.rotary
 latent-norm-spans-rotary-part         latent_qkv/sample/row-sizes                    cache.latent
-latent-eps-fixed                      latent_qkv/sample/values                       cache.latent
+latent-eps-fixed                      latent_qkv/sample/values/3                     cache.latent
 """)
 
 FAULTS = (
@@ -398,10 +398,16 @@ EXTENDED = {fault.name for fault in IN_POOLED} - {
     "pool-saves-only-new-tokens",
     "pooled-sink-twice",
     "hyper-one-step-more",
+    "hyper-sum-misses-a-barrier",
+    "hyper-row-and-column-in-22-bits",
 }
 EXTENDED |= {fault.name for fault in IN_LATENT} - {
     "latent-absorbed-scale-from-row-width",
     "latent-minus-one-is-read",
+    "latent-masked-tile-leaves-maximum-at-zero",
+    "latent-unchosen-rows-times-zero",
+    "latent-cache-offset-overflows",
     "latent-pairs-always-halves",
     "latent-yarn-mscale-only-on-queries",
 }
+EXTENDED |= {"state-update-lost-in-a-race"}
