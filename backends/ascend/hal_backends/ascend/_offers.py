@@ -196,7 +196,8 @@ def _sparse_ops(chip: str) -> list[Offer]:
         "block_size": _PAGES,
     }
     return [
-        _sparse.SparseAttention.declare("sparse_flash_attention", attention, graph="any"),
+        # The manual does not promise that keys which were not chosen stay unread.
+        _sparse.SparseAttention.declare("sparse_flash_attention", attention, graph="any", finite_slots="sequence"),
         _sparse.LightningIndexer.declare("lightning_indexer", indexer, graph="any"),
     ]
 
