@@ -66,7 +66,7 @@ class Options:
         for name, value in self.emulate.items() if isinstance(self.emulate, Mapping) else ():
             words += ["--option", f"{name}={value if _parse(str(value)) == value else json.dumps(value)}"]
         given = {"device": self.device, "effort": self.effort, "seed": self.seed, "timeout": self.timeout}
-        given |= {"model": self.model, "replay": self.replay and str(self.replay)}
+        given |= {"model": self.model, "replay": None if self.replay is None else str(self.replay)}
         given["world-size"] = self.world_size if self.world_size > 1 else None
         words += [word for name, value in given.items() if value for word in (f"--{name}", str(value))]
         if self.full:

@@ -25,7 +25,9 @@ class MergeSuite(LogSumExpComparer, Suite):
     main_option = "dtype"
 
     def make_spec(self, pick: Picker) -> hal.MergeSpec:
-        return hal.MergeSpec(pick.size("num_heads", 3), pick.size("value_dim", 32), pick.option("dtype"))
+        return hal.MergeSpec(
+            num_heads=pick.size("num_heads", 3), value_dim=pick.size("value_dim", 32), dtype=pick.option("dtype")
+        )
 
     def extremes(self, draw: Draw) -> Extremes:
         def empty(part: str, call: Call) -> None:

@@ -142,7 +142,9 @@ def _rope(pick: Picker) -> tuple[int, hal.RopeSpec | None]:
 
 
 def _temperature(pick: Picker) -> hal.QueryTemperature:
-    return hal.QueryTemperature(0.3, pick.free("period", 7, 32), offset=pick.free("temperature_offset", 0, 1))
+    return hal.QueryTemperature(
+        strength=0.3, period=pick.free("period", 7, 32), offset=pick.free("temperature_offset", 0, 1)
+    )
 
 
 def _sections(pick: Picker, pairs: int) -> list[tuple[int, ...]]:
