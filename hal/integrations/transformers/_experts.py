@@ -36,7 +36,7 @@ class Experts(Replacement):
     def identify(self, module: Any) -> None:
         if not hasattr(module, "is_transposed"):
             raise Declined("it does not follow transformers' experts interface")
-        if module.has_post_expert_norm:
+        if getattr(module, "has_post_expert_norm", False):  # older versions of transformers lack it
             raise Declined("it norms each expert's output")
         first = "gate_up_proj" if module.has_gate else "up_proj"
         self._names = {"w13": first, "w2": "down_proj"}
