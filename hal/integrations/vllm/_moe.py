@@ -76,7 +76,7 @@ class ServedExperts:
         form = [f"{hidden} x {intermediate}", f"top {layer.top_k}", layer.activation.value, *filter(None, [quant])]
         what = f"MoE of {layer.local_num_experts} experts, {', '.join(form)}"
         served = engine.serve(what, _describe(engine, layer, intermediate, quant), hidden)
-        return served and cls(served)
+        return cls(served) if served else None
 
     def load(self, layer: Any, weights: dict[str, Tensor], parameters: Sequence[str]) -> bool:
         """`parameters` are the layer's large tensors, each of which is freed if the op has a copy."""

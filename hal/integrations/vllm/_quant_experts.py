@@ -32,7 +32,7 @@ class HalQuantMoEMethod(FusedMoEMethodBase):
             log_kept(f"MoE in {stored.quant}", f"its intermediate size on a rank, {size}, cuts a block of {block}")
             return None
         experts = ServedExperts.offer(Engine(), layer, size, stored.quant)
-        return experts and cls(moe, stored, experts, size)
+        return cls(moe, stored, experts, size) if experts else None
 
     def maybe_roundup_sizes(self, hidden_size: int, *others: Any) -> tuple[int, int]:
         return hidden_size, self._intermediate
