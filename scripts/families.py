@@ -35,7 +35,7 @@ its additions to Kimi Linear follow vLLM's code, and are tested against those fo
 
 ## Weight formats
 
-Each is a value of a spec's `quant` and of `--quant`. [Quantisation](ops.md#quantisation) defines them, and the
+Each is a value of a spec's `quant` and of `--quant`. [Quantisation](quantisation.md) defines them, and the
 [support matrix](support.md) says where each is native. The last column names the `quant_method` of the
 [checkpoints](models.md#quantised-checkpoints) that load in that format.
 

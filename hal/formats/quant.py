@@ -33,7 +33,7 @@ _WORDS: dict[str, tuple[str, Scalar]] = {
 
 
 class QuantSpec(Model):
-    """The format of quantised weights. docs/ops.md describes each.
+    """The format of quantised weights. docs/quantisation.md describes each.
 
     Also given by name, with any choices after it: "w8a8", "mxfp4+int8" or "int4+g32+zero".
     """
