@@ -303,7 +303,7 @@ def test_granite_matches_stock(tmp_path):
         "them. The router scores every expert, keeps the best, and mixes their outputs. The benefit is",
         "def fibonacci(n):\n",
     ]
-    jobs = {"granite": {"model": GRANITE, "dtype": "bfloat16", "prompts": prompts}}
+    jobs = {"granite": {"model": GRANITE, "dtype": "bfloat16", "prompts": prompts, "few_keys": 0}}
     stock, ours = (serve(tmp_path, jobs, plugin)[0]["granite"] for plugin in "01")
     assert_ran(stock)
     assert_ran(ours, "experts", "attention", "linear", "norm")

@@ -14,12 +14,12 @@ calls = collections.Counter()
 class Counting:
     """Mixed into vLLM's worker."""
 
-    def start_counting(self):
+    def start_counting(self, few_keys):
         import hal
 
         calls.clear()
         if attention := sys.modules.get("hal.integrations.vllm._attention"):
-            attention._FEW_KEYS = 150  # so that vLLM's kernel and hal's each take some of the decode steps
+            attention._FEW_KEYS = few_keys
         for op in (hal.Experts, hal.Attention, hal.Linear, hal.Norm, hal.LatentAttention, hal.DeltaNet):
             original = getattr(op.__call__, "original", op.__call__)
 
@@ -33,7 +33,8 @@ class Counting:
         return dict(calls)
 
 
-def run(prompts=None, reload_from=None, **options):
+def run(prompts=None, reload_from=None, few_keys=150, **options):
+    """With the default `few_keys`, vLLM's attention kernel and hal's each take some of the decode steps."""
     from vllm import LLM, SamplingParams
 
     # Prompts longer than a step and a block, so that chunked prefill, mixed batches and paging all occur.
@@ -42,7 +43,7 @@ def run(prompts=None, reload_from=None, **options):
     llm = LLM(worker_extension_cls="vllm_engine.Counting", **defaults | options)
     if reload_from:
         llm.collective_rpc("reload_weights", kwargs={"weights_path": reload_from})
-    llm.collective_rpc("start_counting")
+    llm.collective_rpc("start_counting", args=(few_keys,))
     sampling = SamplingParams(temperature=0, max_tokens=8, logprobs=0, prompt_logprobs=0, ignore_eos=True)
     outputs = llm.generate(prompts or [{"prompt_token_ids": ids} for ids in PROMPTS], sampling, use_tqdm=False)
     sequences = []
