@@ -78,7 +78,7 @@ def query_temperature(config: Config) -> QueryTemperature | None:
     if not (style and style.has_temperature and given.llama_4_scaling_beta):
         return None
     period = given.original_max_position_embeddings or config.max_position_embeddings
-    return QueryTemperature(given.llama_4_scaling_beta, period)
+    return QueryTemperature(strength=given.llama_4_scaling_beta, period=period)
 
 
 def _scale(config: Config, given: RopeParameters | None) -> float:

@@ -202,7 +202,7 @@ class LayerBuilder:
         is_unrotated = config.no_rope_layer_interval and not plan.rope
         temperature = None
         if is_unrotated and config.attn_temperature_tuning and config.attn_scale:
-            temperature = QueryTemperature(config.attn_scale, config.floor_scale, offset=1)
+            temperature = QueryTemperature(strength=config.attn_scale, period=config.floor_scale, offset=1)
         keys, values = (attention.num_kv_heads * size for size in (head_dim, attention.value_size))
         queries = head_dim if family.output_gate == "in_query" else heads * head_dim
         qkv = QKVSpec(

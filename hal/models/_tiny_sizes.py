@@ -50,7 +50,8 @@ _DEEPSEEK = _LATENT | _GROUPS | _LATENT_YARN | {"first_k_dense_replace": 1}
 _SPARSE = {"index_n_heads": 24, "index_head_dim": 16, "index_topk": 5}
 _SHARING = _SPARSE | {"num_hidden_layers": 3, "indexer_types": ["full", "full", "shared"]}
 
-_KDA = _LATENT | {"num_hidden_layers": 3, "first_k_dense_replace": 1, "num_experts": 6, "pad_token_id": None}
+_KDA: dict[str, Any] = _LATENT | {"num_hidden_layers": 3, "first_k_dense_replace": 1}
+_KDA |= {"num_experts": 6, "pad_token_id": None}
 _KDA |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "n_group": 1, "topk_group": 1}
 
 SIZES: dict[str, dict[str, Any]] = {

@@ -24,7 +24,7 @@ def _gemma(text: Mapping[str, Any]) -> dict[str, Any]:
     kinds = fields["layer_types"] = [*kinds[:-1], FULL]
     # transformers saves the sizes of the full layers once for each of them.
     if isinstance(by_layer, Mapping):
-        own = next(iter(by_layer.values()), {})
+        own: Any = next(iter(by_layer.values()), {})
         numbered = {str(layer).lstrip("0"): changes for layer, changes in by_layer.items()}
         alike = {str(layer).lstrip("0"): own for layer, kind in enumerate(kinds) if kind == FULL and own}
         if isinstance(own, Mapping) and own.keys() <= _GLOBAL_SIZES.keys() and numbered == alike:

@@ -102,6 +102,7 @@ class Layer:
         x = mixed if self.mixer_output_norm is None else self.mixer_output_norm(mixed)
         x, residual = add_and_norm(self.post_norm, x, residual, self.feed_forward_streams)
         if isinstance(self.feed_forward, SideBySideBlock):
+            assert isinstance(residual, Tensor)
             x = self.feed_forward.both(x, residual)
         else:
             x = self.feed_forward(x, handover.token_ids) if self.is_hashed else self.feed_forward(x)
