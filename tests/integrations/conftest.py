@@ -148,6 +148,12 @@ def _tiny_config():
     return tiny_config
 
 
+@pytest.fixture(scope="session")
+def is_oldest_transformers():
+    """5.19, which vLLM brings. docs/integrations.md lists what stays in transformers there."""
+    return pytest.importorskip("transformers").__version__.startswith("5.19.")
+
+
 @pytest.fixture(name="randomize")
 def _randomize():
     return randomize

@@ -45,7 +45,7 @@ def test_decoding_copies_no_old_keys_until_the_buffer_is_full(tiny_model, monkey
     cache, steps, keys, stop = DynamicCache(config=fast.config), [], [], 0
     for ids in IDS.split([90, 1, 1, 34, 1, 1, 1, 1, 10], 1):
         stop += ids.shape[1]
-        steps.append(fast(ids, attention_mask=LEFT[:, :stop], cache=cache).logits)
+        steps.append(fast(ids, attention_mask=LEFT[:, :stop], past_key_values=cache).logits)
         keys.append(cache.layers[0].keys)
     close(torch.cat(steps, 1)[LEFT.bool()], stock(IDS, attention_mask=LEFT).logits[LEFT.bool()])
     memory = [tensor.untyped_storage().data_ptr() for tensor in keys]
@@ -61,30 +61,30 @@ def shallow_copy(cache):
 @pytest.mark.parametrize("fork", [shallow_copy, copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache))])
 def test_two_caches_with_one_history_stay_apart(tiny_model, fork):
     fast, stock = pair(tiny_model("qwen3_moe"))
-    first = fast(IDS[:, :4], use_cache=True).cache
+    first = fast(IDS[:, :4], use_cache=True).past_key_values
     assert type(first) is DynamicCache
     branches = [(first, IDS[:, 4:6]), (fork(first), IDS[:, 6:8])]
     for cache, ids in branches:
-        fast(ids[:, :1], cache=cache)
+        fast(ids[:, :1], past_key_values=cache)
     for cache, ids in branches:
-        close(fast(ids[:, 1:], cache=cache).logits, stock(torch.cat([IDS[:, :4], ids], 1)).logits[:, -1:])
+        close(fast(ids[:, 1:], past_key_values=cache).logits, stock(torch.cat([IDS[:, :4], ids], 1)).logits[:, -1:])
 
 
 def test_a_crop_overwrites_no_keys_that_were_handed_out(tiny_model):
     fast, stock = pair(tiny_model("qwen3_moe"))
-    cache = fast(IDS[:, :6], use_cache=True).cache
+    cache = fast(IDS[:, :6], use_cache=True).past_key_values
     keys = cache.layers[0].keys
     before = keys.clone()
     cache.crop(-2)
-    close(fast(IDS[:, 8:9], cache=cache).logits, stock(IDS[:, [0, 1, 2, 3, 8]]).logits[:, -1:])
+    close(fast(IDS[:, 8:9], past_key_values=cache).logits, stock(IDS[:, [0, 1, 2, 3, 8]]).logits[:, -1:])
     assert torch.equal(keys, before)
 
 
 def test_a_window_lets_go_of_a_long_prompt(tiny_model):
     fast, _ = pair(tiny_model("mixtral"))
-    cache = fast(IDS[:1].repeat(1, 4), use_cache=True).cache
+    cache = fast(IDS[:1].repeat(1, 4), use_cache=True).past_key_values
     prompt_bytes = cache.layers[0].keys.untyped_storage().nbytes()
-    fast(IDS[:1, :1], cache=cache)
+    fast(IDS[:1, :1], past_key_values=cache)
     assert cache.layers[0].keys.untyped_storage().nbytes() < prompt_bytes / 3
 
 
@@ -92,7 +92,7 @@ def test_a_buffer_goes_with_its_cache(tiny_model, request):
     fast, _ = pair(tiny_model("qwen3_moe"))
     gc.disable()
     request.addfinalizer(gc.enable)
-    cache = fast(IDS[:, :6], use_cache=True).cache
+    cache = fast(IDS[:, :6], use_cache=True).past_key_values
     buffer = weakref.ref(cache.layers[0].keys._base)
     assert buffer() is not None
     del cache

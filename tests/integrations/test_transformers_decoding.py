@@ -37,11 +37,11 @@ def pair(model):
 
 
 def decode(model, cache, start, stop):
-    return torch.cat([model(IDS[:, at : at + 1], cache=cache).logits for at in range(start, stop)], 1)
+    return torch.cat([model(IDS[:, at : at + 1], past_key_values=cache).logits for at in range(start, stop)], 1)
 
 
 def warm_cache(model):
-    cache = model(IDS[:, :3], use_cache=True).cache
+    cache = model(IDS[:, :3], use_cache=True).past_key_values
     decode(model, cache, 3, WARM)
     return cache
 
@@ -53,7 +53,7 @@ def close(ours, theirs):
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe"])
 def test_replayed_steps_across_a_new_buffer(tiny_model, replays, monkeypatch, family):
     fast, stock = pair(tiny_model(family, attention="sdpa"))
-    cache = fast(IDS[:, :100], use_cache=True).cache
+    cache = fast(IDS[:, :100], use_cache=True).past_key_values
     steps = [decode(fast, cache, 100, 135)]
     monkeypatch.setattr(hal.MoE, "__call__", None)
     steps.append(decode(fast, cache, 135, 140))

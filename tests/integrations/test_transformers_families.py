@@ -99,6 +99,12 @@ IN_CI = {
     "deepseek_v32": "latent_attention",
     "minimax_m3_vl_text": "attention",
 }
+STAYS_ON_OLDEST = {
+    "deepseek_v32": "depends on the name of the attention implementation",
+    "glm_moe_dsa": "depends on the name of the attention implementation",
+    "minimax_m3_vl_text": "depends on the name of the attention implementation",
+    "nemotron_h": "limits its time step",
+}
 # These hold a router's bias, or a low-rank gate around a norm that moves.
 HOLDERS = ("AfmoeSparseMoeBlock", "Ernie4_5_MoeStatics", "AXK2GatedRMSNorm")
 
@@ -113,13 +119,17 @@ def is_whole(report):
     "family", [pytest.param(name, marks=() if name in IN_CI else pytest.mark.extended) for name in WHOLE + IN_PART]
 )
 @torch.no_grad()
-def test_every_kind_of_layer_of_a_family(tiny_model, family):
+def test_every_kind_of_layer_of_a_family(tiny_model, is_oldest_transformers, family):
     stock = tiny_model(family, every_layer=True)
     fast, report = pair(stock)
     close(fast(IDS).logits, stock(IDS).logits)
     close(generated(fast, LEFT, max_new_tokens=3), generated(stock, LEFT, max_new_tokens=3))
-    assert is_whole(report) == (family in WHOLE), report
-    assert IN_CI.get(family, "linear") in {entry.op for entry in report.moved.values()}
+    if is_oldest_transformers and family in STAYS_ON_OLDEST:
+        assert any(STAYS_ON_OLDEST[family] in entry.reasons[0] for entry in report.kept.values()), report
+        assert not went_back(report)
+    else:
+        assert is_whole(report) == (family in WHOLE), report
+        assert IN_CI.get(family, "linear") in {entry.op for entry in report.moved.values()}
 
 
 @pytest.mark.extended
@@ -214,7 +224,9 @@ def test_ways_to_generate(tiny_model, family, options):
     assert not went_back(report)
 
 
-def test_assisted_generation_rolls_the_delta_net_back(tiny_model):
+def test_assisted_generation_rolls_the_delta_net_back(tiny_model, is_oldest_transformers):
+    if is_oldest_transformers:
+        pytest.skip("transformers 5.19 has no assisted generation for models with recurrent states")
     stock = tiny_model("qwen3_next")
     fast, report = pair(stock)
     prompt = IDS[:1, :4].repeat(1, 3)
@@ -230,8 +242,8 @@ def test_a_cache_passes_between_stock_and_accelerated(tiny_model, family):
     fast, _ = pair(stock)
     cache, steps = None, []
     for model, ids in zip([fast, stock, fast, stock, fast], IDS.split([2, 1, 4, 3, 1], 1), strict=True):
-        out = model(ids, cache=cache, use_cache=True)
-        cache, steps = out.cache, [*steps, out.logits]
+        out = model(ids, past_key_values=cache, use_cache=True)
+        cache, steps = out.past_key_values, [*steps, out.logits]
     close(torch.cat(steps, 1), stock(IDS).logits)
 
 
@@ -290,7 +302,7 @@ def test_emulated_vendors_that_repack_their_weights(tiny_model, name, request):
 
 
 @pytest.mark.slow
-def test_continuous_batching(tiny_model):
+def test_continuous_batching(tiny_model, is_oldest_transformers):
     from transformers import ContinuousBatchingConfig, GenerationConfig
 
     stock = tiny_model("qwen3_moe", attention="sdpa")
@@ -301,4 +313,5 @@ def test_continuous_batching(tiny_model):
     results = fast.generate_batch(prompts, settings, continuous_batching_config=batching, progress_bar=False)
     expected = [stock.generate(torch.tensor([ids]), max_new_tokens=3)[0, -3:].tolist() for ids in prompts]
     assert [result.generated_tokens for result in results.values()] == expected
-    assert not went_back(report)
+    # In 5.19 the attention function itself fills the paged cache.
+    assert set(went_back(report).values()) == ({("it got cache",)} if is_oldest_transformers else set())

@@ -136,7 +136,7 @@ def test_an_eager_attention_that_does_more_stays(tiny_model, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "changes", "name", "reason"),
     [
-        ("nemotron_h", {"mamba_hidden_act": "gelu"}, "mixer", "does not compute Mamba-2"),
+        ("granitemoehybrid", {"hidden_act": "gelu"}, "mamba", "does not compute Mamba-2"),
         ("nemotron_h", {"time_step_limit": (0.0, 50.0)}, "mixer", "limits its time step"),
         ("kimi_linear", {"hidden_act": "gelu"}, "self_attn", "does not compute Kimi delta attention"),
     ],

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from hal.integrations.transformers._versions import is_recording_past
+
 ALIGNMENT = 128
 """Of a row's capacity. Attention reads in place with any block size that divides it."""
 _SPARE = 512  # tokens, for a sequence that has outgrown a buffer: each new one needs a new graph
@@ -85,7 +87,7 @@ class AppendingCache(DynamicCache):
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         layer: Any = self.layers[layer_idx] if layer_idx < len(self.layers) else None
         update = getattr(type(layer), "update", None)
-        slides = update is DynamicSlidingWindowLayer.update and not getattr(layer, "record_past", False)
+        slides = update is DynamicSlidingWindowLayer.update and not is_recording_past(layer)
         span = _append(layer, key_states, value_states) if slides or update is DynamicLayer.update else None
         if span is None:
             return super().update(key_states, value_states, layer_idx, *args, **kwargs)

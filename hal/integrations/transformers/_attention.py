@@ -24,6 +24,7 @@ from hal.integrations.transformers._compiling import by_handle
 from hal.integrations.transformers._declining import Declined, check_plain
 from hal.integrations.transformers._probing import mentions, noise, probing, require_close
 from hal.integrations.transformers._replacement import Replacement
+from hal.integrations.transformers._versions import CACHE
 
 NAME = "hal"
 _REPLACED = ("sdpa", "eager")
@@ -131,8 +132,8 @@ class Attention(Replacement):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         module = self._module()
         if self._installed and not (is_dynamo_compiling() or torch.is_grad_enabled()):
-            if "cache" in kwargs:
-                kwargs["cache"] = appending(kwargs["cache"])
+            if CACHE in kwargs:
+                kwargs[CACHE] = appending(kwargs[CACHE])
             if self._block and self.may_take_whole(module) and module.config._attn_implementation == NAME:
                 out = self._block.run(module, args, kwargs)
                 if out is not None:

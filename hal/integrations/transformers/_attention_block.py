@@ -17,11 +17,12 @@ from hal.integrations.transformers._linear import Linear
 from hal.integrations.transformers._norm import Norm
 from hal.integrations.transformers._probing import StandIn, noise, probing, require_close, scramble, twin
 from hal.integrations.transformers._replacement import child_op, signature
+from hal.integrations.transformers._versions import CACHE
 from hal.vendor import is_capturing
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 _NORMS = ("q_norm", "k_norm")
-_INPUTS = ("hidden_states", "position_embeddings", "attention_mask", "cache")
+_INPUTS = ("hidden_states", "position_embeddings", "attention_mask", CACHE)
 _UNREAD = ("position_ids", "use_cache")  # the test shows that the module only passes these on
 _WHAT = "a plain attention block"
 

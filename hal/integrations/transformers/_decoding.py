@@ -19,6 +19,7 @@ import hal
 from hal.integrations.transformers._appending import Buffer, whole_buffer
 from hal.integrations.transformers._declining import Declined
 from hal.integrations.transformers._paging import wrapped
+from hal.integrations.transformers._versions import CACHE
 
 PATIENCE = 8
 """Steps before a cache gets a graph, and the least that must still fit. Short answers would not repay the capture."""
@@ -118,7 +119,7 @@ class _Guess(NamedTuple):
 
 def decode(owner: Any, index: int, x: Tensor, kwargs: dict[str, Any]) -> Tensor | None:
     """The output of layer `index` for one new token in each row, or None if the layer has to run as usual."""
-    cache, scratch = kwargs["cache"], vars(owner.site.scratch)
+    cache, scratch = kwargs[CACHE], vars(owner.site.scratch)
     if index == 0:
         if unfinished := scratch.pop("guess", None):
             unfinished.graph.release()
@@ -153,7 +154,7 @@ def decode(owner: Any, index: int, x: Tensor, kwargs: dict[str, Any]) -> Tensor 
 
 
 def _guess(x: Tensor, kwargs: dict[str, Any]) -> _Guess | None:
-    cache = kwargs["cache"]
+    cache = kwargs[CACHE]
     first = whole_buffer(cache, 0)
     if first is None or first.rows != len(x):
         return None

@@ -18,10 +18,11 @@ from hal.integrations.transformers._moe import MoE
 from hal.integrations.transformers._norm import Norm
 from hal.integrations.transformers._probing import StandIn, mentions, noise, probing, require_close, scramble, twin
 from hal.integrations.transformers._replacement import Replacement, child_of, child_op, signature
+from hal.integrations.transformers._versions import CACHE
 from hal.vendor import is_capturing
 
 _NORMS = ("input_layernorm", "post_attention_layernorm")
-_PASSED_ON = frozenset(("attention_mask", "position_embeddings", "position_ids", "cache", "use_cache"))
+_PASSED_ON = frozenset(("attention_mask", "position_embeddings", "position_ids", CACHE, "use_cache"))
 _WHAT = "a plain decoder layer"
 
 

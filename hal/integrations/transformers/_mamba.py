@@ -11,6 +11,7 @@ from torch import Tensor, nn
 import hal
 from hal.integrations.transformers._declining import Declined
 from hal.integrations.transformers._recurrent import Mixer
+from hal.integrations.transformers._versions import states_of
 
 
 class Mamba2(Mixer):
@@ -56,7 +57,7 @@ class Mamba2(Mixer):
             # or where nothing reads them afterwards.
             begun = real.cummax(1).values
             matters = begun if cache is not None else begun & real.flip(1).cummax(1).values.flip(1)
-            resumes = cache is not None and cache.get_recurrent_state(module.layer_idx) is not None
+            resumes = states_of(cache, module.layer_idx) is not None
             if resumes or (matters & ~real).any() or xbc[~begun].any():
                 raise Declined("its padding changes its state")
         out = self.advance(module, op, cache, xbc, dt, real=real)

@@ -14,6 +14,7 @@ import hal
 from hal.integrations.transformers._declining import Declined, check_input
 from hal.integrations.transformers._probing import noise, probing, require_close, twin
 from hal.integrations.transformers._replacement import Replacement
+from hal.integrations.transformers._versions import CACHE_NAMES, MIXER_CACHE, is_recording_past, states_of
 from hal.vendor import is_capturing
 
 
@@ -34,7 +35,7 @@ class Mixer(Replacement):
             for step in x.split(5, 1):
                 require_close(self.run(stock, step, ours), stock.forward(step, theirs), self.rule, dtype)
             # The norm hides a factor in the output, but not in the state.
-            our_state, their_state = (cache.get_recurrent_state(module.layer_idx) for cache in (ours, theirs))
+            our_state, their_state = (cache.layers[-1].recurrent_states[0] for cache in (ours, theirs))
             require_close(our_state.flatten(1), their_state.flatten(1), self.rule, dtype)
 
     def absorbed(self, module: Any) -> tuple[str, ...]:
@@ -47,12 +48,12 @@ class Mixer(Replacement):
         """The module's forward, after it has zeroed the padding."""
         raise NotImplementedError
 
-    def run(
-        self, module: Any, hidden_states: Tensor, cache: Any = None, attention_mask: Any = None, **kwargs: Any
-    ) -> Tensor:
-        if any(kwargs.get(name) is not None for name in ("cache_params", "cu_seq_lens_q", "seq_idx")):
-            raise Declined("it got packed sequences, or its cache under an old name")
-        if cache is not None and cache.is_recording_past(module.layer_idx):
+    def run(self, module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        inputs = dict(zip((MIXER_CACHE, "attention_mask"), args, strict=False)) | kwargs
+        cache, attention_mask = inputs.pop(MIXER_CACHE, None), inputs.get("attention_mask")
+        if any(inputs.get(name) is not None for name in (*CACHE_NAMES, "cu_seq_lens_q", "seq_idx")):
+            raise Declined("it got packed sequences, or its cache under another name")
+        if cache is not None and is_recording_past(cache.layers[module.layer_idx]):
             raise Declined("its cache records past states, as assisted generation needs")
         if is_capturing():
             raise Declined("a graph is being captured, which would outlive the call's batch")
@@ -65,13 +66,14 @@ class Mixer(Replacement):
     def advance(self, module: Any, op: Any, cache: Any, *inputs: Tensor, real: Tensor | None = None) -> Tensor:
         """Run the op on [rows, tokens, width] inputs, the convolution's first. With `real`, on those tokens alone."""
         layer, (rows, tokens, _) = module.layer_idx, inputs[0].shape
-        recurrent = None if cache is None else cache.get_recurrent_state(layer)
-        if recurrent is None:
+        states = states_of(cache, layer)
+        if states is None:
             state = op.new_state(rows)
         else:
-            state = _resume(op, cache.get_conv_state(layer), recurrent.mT if self.value_major else recurrent)
+            conv, recurrent = states
+            state = _resume(op, conv, recurrent.mT if self.value_major else recurrent)
         lengths = (tokens,) * rows if real is None else tuple(real.sum(1).tolist())
-        batch = _batch(lengths, recurrent is not None, op.device)
+        batch = _batch(lengths, states is not None, op.device)
         out = op(*(x.flatten(0, 1) if real is None else x[real] for x in inputs), state, batch)
         if cache is not None:
             cache.update_conv_state(inputs[0].mT, layer, conv_kernel_size=op.spec.conv_size)
