@@ -4,6 +4,7 @@ import functools
 import pytest
 import torch
 
+OLDEST = "5.19."
 COMMON = {
     "vocab_size": 61,
     "hidden_size": 32,
@@ -94,8 +95,10 @@ SPECIAL |= {
 
 @functools.cache
 def _config_class(family):
-    from transformers import CONFIG_MAPPING
+    from transformers import CONFIG_MAPPING, __version__
 
+    if family not in CONFIG_MAPPING and __version__.startswith(OLDEST):
+        pytest.skip(f"transformers {__version__} has no {family}")
     return CONFIG_MAPPING[family]
 
 
@@ -151,7 +154,7 @@ def _tiny_config():
 @pytest.fixture(scope="session")
 def is_oldest_transformers():
     """5.19, which vLLM brings. docs/integrations.md lists what stays in transformers there."""
-    return pytest.importorskip("transformers").__version__.startswith("5.19.")
+    return pytest.importorskip("transformers").__version__.startswith(OLDEST)
 
 
 @pytest.fixture(name="randomize")

@@ -70,6 +70,28 @@ def test_two_caches_with_one_history_stay_apart(tiny_model, fork):
         close(fast(ids[:, 1:], past_key_values=cache).logits, stock(torch.cat([IDS[:, :4], ids], 1)).logits[:, -1:])
 
 
+def test_a_fork_that_edits_its_keys_spares_the_prefix(tiny_model):
+    results = []
+    for model in pair(tiny_model("qwen3_moe")):
+        prefix = model(IDS[:, :4], use_cache=True).past_key_values
+        fork = shallow_copy(prefix)
+        model(IDS[:, 4:5], past_key_values=fork)
+        fork.layers[0].keys.neg_()
+        results.append(model(IDS[:, 5:6], past_key_values=prefix).logits)
+    close(*results)
+
+
+@pytest.mark.parametrize("name", ["keys", "values"])
+def test_new_data_in_a_cache_is_read(tiny_model, name):
+    results = []
+    for model in pair(tiny_model("qwen3_moe")):
+        cache = model(IDS[:, :4], use_cache=True).past_key_values
+        tensor = getattr(cache.layers[0], name)
+        tensor.data = tensor.round()
+        results.append(model(IDS[:, 4:5], past_key_values=cache).logits)
+    close(*results)
+
+
 def test_a_crop_overwrites_no_keys_that_were_handed_out(tiny_model):
     fast, stock = pair(tiny_model("qwen3_moe"))
     cache = fast(IDS[:, :6], use_cache=True).past_key_values

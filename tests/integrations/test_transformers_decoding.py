@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ pytest.importorskip("transformers")
 import hal
 from hal.integrations.transformers import accelerate, restore
 from hal.integrations.transformers._decoding import PATIENCE
+from hal.integrations.transformers._versions import CACHE
 
 IDS = torch.randint(1, 61, (2, 140), generator=torch.Generator().manual_seed(0))
 WARM = 3 + PATIENCE + 2  # a prompt, and steps until two have been replayed
@@ -46,6 +48,12 @@ def warm_cache(model):
     return cache
 
 
+def fork(cache):
+    other = copy.copy(cache)
+    other.layers = [copy.copy(layer) for layer in cache.layers]
+    return other
+
+
 def close(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=2e-4, atol=2e-4)
 
@@ -72,7 +80,20 @@ def steer(layer, args, out):
     out.data.mul_(2)
 
 
+def edit_values(layer, args, kwargs):
+    kwargs[CACHE].layers[1].values[:, :, 0] *= -4
+
+
 CHANGES = {
+    "a hook edits the cache between two layers": lambda model: model.model.layers[1].register_forward_pre_hook(
+        edit_values, with_kwargs=True
+    ),
+    "a hook on the experts' activation": lambda model: model.model.layers[1].mlp.experts.act_fn.register_forward_hook(
+        steer
+    ),
+    "a router's top_k": lambda model: setattr(model.model.layers[1].mlp.gate, "top_k", 1),
+    "attention's scale": lambda model: setattr(model.model.layers[1].self_attn, "scaling", 1.0),
+    "a norm's epsilon": lambda model: setattr(model.model.layers[1].input_layernorm, "variance_epsilon", 1.0),
     "a hook edits a layer's output in place": lambda model: model.model.layers[0].register_forward_hook(steer),
     "a hook inside a layer": lambda model: model.model.layers[1].self_attn.o_proj.register_forward_hook(steer),
     "a norm's weight": lambda model: model.model.layers[1].input_layernorm.weight.data.neg_(),
@@ -99,12 +120,48 @@ def test_a_change_between_steps_is_followed(tiny_model, replays, change):
 def test_a_replay_spares_the_keys_of_a_cache_with_the_same_history(tiny_model, replays):
     fast, stock = pair(tiny_model("qwen3_moe", attention="sdpa"))
     first = warm_cache(fast)
-    second = copy.copy(first)
-    second.layers = [copy.copy(layer) for layer in first.layers]
+    second = fork(first)
     decode(fast, first, WARM, WARM + 1)
     decode(fast, second, 50, 51)
     close(decode(fast, first, WARM + 1, WARM + 2), stock(IDS[:, : WARM + 2]).logits[:, -1:])
     assert len(replays) == 4
+
+
+def test_a_copy_of_the_model_carries_on_with_the_cache(tiny_model):
+    results = []
+    for model in pair(tiny_model("granitemoe", attention="sdpa")):
+        cache, other = warm_cache(model), copy.deepcopy(model)
+        other.model.layers[1].self_attn.o_proj.weight.neg_()
+        other.model.layers[0].residual_multiplier = 2.0
+        steps = [decode(turn, cache, at, at + 1) for at, turn in enumerate([other, model, other], WARM)]
+        results.append(torch.cat(steps, 1))
+    close(*results)
+
+
+def test_a_cache_is_regrouped_cropped_and_reset_between_replays(tiny_model, replays):
+    results = []
+    for model in pair(tiny_model("qwen3_moe", attention="sdpa")):
+        cache = warm_cache(model)
+        cache.batch_repeat_interleave(2)
+        steps = [model(IDS[:, :2].reshape(4, 1), past_key_values=cache).logits]
+        cache.batch_select_indices(torch.tensor([3, 0]))
+        steps.append(decode(model, cache, 20, 30))
+        cache.crop(-4)
+        steps.append(decode(model, cache, 30, 40))
+        cache.reset()
+        results.append([*steps, decode(model, cache, 40, 42)])
+    close(*results)
+    assert len(replays) == 4
+
+
+def test_threads_decode_from_one_prefix(tiny_model, replays):
+    fast, stock = pair(tiny_model("qwen3_moe", attention="sdpa"))
+    starts, prefix = (20, 40, 60), warm_cache(fast)
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(torch.no_grad()(lambda at: decode(fast, fork(prefix), at, at + 12)), starts))
+    expected = [stock(torch.cat([IDS[:, :WARM], IDS[:, at : at + 12]], 1)).logits[:, WARM:] for at in starts]
+    close(results, expected)
+    assert len(replays) > 2
 
 
 def test_a_graph_keeps_neither_old_weights_nor_its_cache(tiny_model, replays, request):

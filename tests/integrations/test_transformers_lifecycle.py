@@ -106,6 +106,23 @@ def test_a_hook_inside_a_whole_block_still_fires(tiny_model, name):
     assert_same(*models)
 
 
+def test_a_hook_on_a_mixer_s_forget_gate_still_fires(tiny_model):
+    models = [tiny_model("kimi_linear", every_layer=True) for _ in range(2)]
+    accelerate(models[0])
+    for model in models:
+        model.model.layers[0].self_attn.forget_gate.register_forward_hook(lambda _, args, out: out / 4)
+    assert_same(*models)
+
+
+@torch.no_grad()
+def test_a_decoder_asked_to_attend_both_ways(tiny_model):
+    stock, fast = (tiny_model("qwen3_moe", attention="sdpa") for _ in range(2))
+    accelerate(fast)
+    ours, theirs = (model(IDS, is_causal=False).logits for model in (fast, stock))
+    torch.testing.assert_close(ours, theirs, rtol=2e-4, atol=2e-4)
+    assert not torch.allclose(theirs, logits(stock), atol=1e-2)
+
+
 class Marked(torch.Tensor):
     """Stands for a quantised or sharded tensor, whose memory a kernel must not read."""
 
@@ -320,6 +337,15 @@ def test_eval_mode_runs_on_hal_and_has_transformers_gradients(models, monkeypatc
     calls = calls_of(monkeypatch, hal.Experts)
     assert_same_gradients(*models)
     assert calls
+
+
+def test_eval_mode_has_transformers_second_derivatives(tiny_model):
+    results, models = [], [tiny_model("granitemoe") for _ in range(2)]
+    accelerate(models[0])
+    for model in models:
+        (slope,) = torch.autograd.grad(model(IDS).logits.mean(), model.lm_head.weight, create_graph=True)
+        results.append(torch.autograd.grad(slope.square().sum(), list(model.parameters())))
+    torch.testing.assert_close(*results, rtol=2e-4, atol=2e-4)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 The cache and its layers stay transformers' own. Only a layer's `keys` and `values` become views of a buffer that has
 room to grow, and that attention reads in place. Nothing that was handed out is ever overwritten: after a crop or a
-reorder, and for the second of two caches that share a history, the next update starts a new buffer.
+reorder, and in a copy of a cache, the next update starts a new buffer.
 """
 
 from __future__ import annotations
@@ -25,7 +25,8 @@ _SPARE = 512  # tokens, for a sequence that has outgrown a buffer: each new one 
 class Buffer:
     """`k` and `v` are [slots, heads, size]: each row's tokens in turn, and a spare block for a shifted view."""
 
-    def __init__(self, k: Tensor, v: Tensor, tokens: int, spare: int) -> None:
+    def __init__(self, writer: Any, k: Tensor, v: Tensor, tokens: int, spare: int) -> None:
+        self.writer = weakref.ref(writer)  # the one cache layer that may append: a copy may be in another thread
         self.rows, self.length = k.shape[0], 0
         self.capacity = -(-(tokens + max(tokens // 4, spare)) // ALIGNMENT) * ALIGNMENT
         slots = self.rows * self.capacity
@@ -50,7 +51,8 @@ class Buffer:
         (keys, values), count = self._grids, self.length - start
         keys, values = keys.narrow(2, start, count), values.narrow(2, start, count)
         key = id(keys)
-        _spans[key] = Span(self, start, self.length, values, weakref.ref(keys, lambda _: _spans.pop(key, None)))
+        watch = weakref.ref(keys, lambda _: _spans.pop(key, None))
+        _spans[key] = Span(self, start, self.length, values, watch, (keys.data_ptr(), values.data_ptr()))
         return keys, values
 
 
@@ -60,6 +62,7 @@ class Span(NamedTuple):
     stop: int
     values: Tensor
     keys: weakref.ref[Tensor]
+    addresses: tuple[int, int]  # assigning to `.data` moves a tensor out of the buffer
 
 
 _spans: dict[int, Span] = {}
@@ -69,16 +72,19 @@ _spans: dict[int, Span] = {}
 def span_of(keys: Tensor, values: Tensor) -> Span | None:
     """Where these lie, if they are views of a buffer."""
     span = _spans.get(id(keys))
-    return span if span is not None and span.values is values else None
+    if span is None or span.values is not values:
+        return None
+    return span if span.addresses == (keys.data_ptr(), values.data_ptr()) else None
 
 
 def whole_buffer(cache: Any, index: int) -> Buffer | None:
-    """The buffer of a plain layer of a dynamic cache, if the layer holds all of it."""
+    """The buffer of a plain layer of a dynamic cache, if the layer holds all of it and may append."""
     if type(cache) is not DynamicCache or cache.offloading or index >= len(cache.layers):
         return None
     layer = cache.layers[index]
     span = span_of(layer.keys, layer.values) if type(layer) is DynamicLayer else None
-    return span.buffer if span and span.start == 0 and span.stop == span.buffer.length else None
+    is_whole = span and span.start == 0 and span.stop == span.buffer.length
+    return span.buffer if span and is_whole and span.buffer.writer() is layer else None
 
 
 class AppendingCache(DynamicCache):
@@ -122,12 +128,12 @@ def _append(layer: Any, k: Tensor, v: Tensor) -> tuple[Buffer, int] | None:
         # A window leaves most of a long prompt's buffer behind.
         is_wasteful = span.start and buffer.capacity > 2 * tokens + 2 * ALIGNMENT
         has_room = span.start + tokens <= buffer.capacity and not is_wasteful
-        if has_room and span.stop == buffer.length and buffer.form == form:
+        if has_room and buffer.writer() is layer and span.stop == buffer.length and buffer.form == form:
             buffer.append(k, v)
             return buffer, span.start
     if keys.numel() and not (held and type(keys) is Tensor and _form(keys, values) == form):
         return None
-    buffer = Buffer(k, v, tokens, _SPARE if span and not span.start else 1)
+    buffer = Buffer(layer, k, v, tokens, _SPARE if span and not span.start else 1)
     if span:
         buffer.owner, buffer.steps = span.buffer.owner, span.buffer.steps
     if held:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hal.integrations.transformers._appending import AppendingCache
-from hal.integrations.transformers._declining import Declined, call_stateless
+from hal.integrations.transformers._declining import Declined, call_stateless, check_settings
 from hal.integrations.transformers._linear import Linear
 from hal.integrations.transformers._norm import Norm
 from hal.integrations.transformers._probing import StandIn, noise, probing, require_close, scramble, twin
@@ -28,6 +28,8 @@ _WHAT = "a plain attention block"
 
 
 def has_only_plain_arguments(kwargs: dict[str, Any]) -> bool:
+    if kwargs.get("is_causal") is not None:  # the one flag that asks for something by being false
+        return False
     return all(name in _INPUTS or name in _UNREAD or value is None or value is False for name, value in kwargs.items())
 
 
@@ -66,6 +68,7 @@ class AttentionBlock:
 
     def ops(self, module: Any, dtype: torch.dtype) -> tuple[list[Any], list[Any], Any]:
         """Of q, k and v, of any norms, and of the output."""
+        check_settings(module, module._hal.settings)
         *projections, output = [child_op(module, name, Linear) for name in _PROJECTIONS]
         norms = [child_op(module, name, Norm, (dtype, self.size, 1.0)) for name in _NORMS if self._normed]
         return projections, norms, output

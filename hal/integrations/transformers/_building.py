@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import hal
 from hal.integrations._snapshot import Snapshot
-from hal.integrations.transformers._declining import Declined
+from hal.integrations.transformers._declining import Declined, check_settings, settings_of
 from hal.integrations.transformers._parking import LOCK, is_plain, park, unpark
 from hal.vendor import Matrix
 
@@ -46,10 +46,13 @@ class Site:
 class OpBuilder:
     """Builds a module's ops, and builds them again whenever its weights change."""
 
+    settings: Mapping[str, Any] = {}  # an older pickle has none
+
     def __init__(self, module: nn.Module, site: Site, *, tied: bool) -> None:
         self.site = site
         self.module_class = type(module).__name__
         self.tied = tied
+        self.settings = settings_of(module)
         self.quant: hal.QuantSpec | None = None
         self._codes: dict[str, Tensor] = {}  # kept while the parameters hold their decoded values
         self.support: hal.Support | None = None
@@ -82,6 +85,7 @@ class OpBuilder:
 
     def built(self, module: Any, variant: Hashable = None) -> Any:
         """The op for the module's weights as they are now."""
+        check_settings(module, self.settings)
         weights = self.weights(module)
         current = _stamp(weights) == self._stamp
         for name, snapshot in self._values:

@@ -86,8 +86,9 @@ class Graph:
         batch = hal.Batch.create(
             *lengths, self._tables, self._block_size, "cpu", positions=positions[:, 0].expand(rows)
         )
-        assert self.runner
-        return self.runner(x[:, 0], batch)
+        if (runner := self.runner) is None:
+            raise Declined("another thread has released the graph")
+        return runner(x[:, 0], batch)
 
 
 def _step(layers: list[LayerOps], front: hal.QKV, caches: list[hal.KVCache], h: Tensor, batch: hal.Batch) -> Any:

@@ -11,6 +11,7 @@ import hal
 from hal.integrations.transformers._declining import Declined
 from hal.integrations.transformers._probing import probing, rounded, twin
 from hal.integrations.transformers._recurrent import Mixer
+from hal.integrations.transformers._replacement import is_watched
 
 _SEPARATE = {"in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"}
 _FUSED = {"in_proj_qkvz", "in_proj_ba"}
@@ -104,6 +105,8 @@ class KimiDeltaAttention(Mixer):
         return module.forget_gate, module.b_proj
 
     def mix(self, module: Any, op: Any, x: Tensor, cache: Any, mask: Tensor | None) -> Tensor:
+        if is_watched(module.forget_gate):
+            raise Declined("its forget gate has a hook")
         qkv = torch.cat([module.q_proj(x), module.k_proj(x), module.v_proj(x)], -1)
         out = self.advance(module, op, cache, qkv, _project(module.forget_gate, "f", x), module.b_proj(x))
         return module.o_proj(module.o_norm(out, _project(module, "g", x).view(out.shape)).flatten(2))

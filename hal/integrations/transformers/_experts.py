@@ -13,7 +13,7 @@ from torch import Tensor, nn
 import hal
 from hal.integrations.transformers._declining import Declined, call_stateless
 from hal.integrations.transformers._probing import noise, probing, require_close, rounded, twin
-from hal.integrations.transformers._replacement import Replacement
+from hal.integrations.transformers._replacement import Replacement, is_watched
 
 _TOP_K_FIELDS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k", "top_k")
 _CURVES: dict[Any, Callable[[Tensor], Tensor]] = {
@@ -66,6 +66,8 @@ class Experts(Replacement):
             raise
 
     def weights(self, module: Any) -> dict[str, Tensor]:
+        if any(map(is_watched, module._modules.values())):
+            raise Declined("its activation has a hook")
         try:
             return {ours: module._parameters[theirs] for ours, theirs in self._names.items()}
         except KeyError:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from hal.integrations.transformers._declining import Declined
 from hal.integrations.transformers._probing import twin
@@ -45,16 +44,17 @@ class _Repeated(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        needed = ctx.needs_input_grad[2:]
-        # Detached, so that a tied weight gets only this call's share.
-        values = [
-            other if tensor is None else tensor.detach().requires_grad_(need)
-            for tensor, other, need in zip(ctx.saved_tensors, ctx.others, needed, strict=True)
-        ]
         with torch.enable_grad():
+            # Views, so that a tied weight gets only this call's share, and a second derivative reaches the original.
+            values = [
+                other if tensor is None else tensor.view_as(tensor)
+                for tensor, other in zip(ctx.saved_tensors, ctx.others, strict=True)
+            ]
             out = ctx.repeat(*values)
-        leaves = [value for value, need in zip(values, needed, strict=True) if need]
-        found = iter(torch.autograd.grad(out, leaves, gradient, allow_unused=True) if out.requires_grad else ())
+        # A weight may have been frozen since the forward.
+        needed = [need and value.requires_grad for value, need in zip(values, ctx.needs_input_grad[2:], strict=True)]
+        wanted = [value for value, need in zip(values, needed, strict=True) if need]
+        differentiate = partial(torch.autograd.grad, allow_unused=True, create_graph=torch.is_grad_enabled())
+        found = iter(differentiate(out, wanted, gradient) if wanted and out.requires_grad else ())
         return None, None, *(next(found, None) if need else None for need in needed)

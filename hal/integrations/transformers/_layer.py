@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from hal.integrations.transformers._attention import Attention
 from hal.integrations.transformers._attention_block import has_only_plain_arguments
-from hal.integrations.transformers._declining import Declined, call_stateless
+from hal.integrations.transformers._declining import Declined, call_stateless, check_settings
 from hal.integrations.transformers._decoding import Graph, LayerOps, decode
 from hal.integrations.transformers._moe import MoE
 from hal.integrations.transformers._norm import Norm
 from hal.integrations.transformers._probing import StandIn, mentions, noise, probing, require_close, scramble, twin
-from hal.integrations.transformers._replacement import Replacement, child_of, child_op, signature
+from hal.integrations.transformers._replacement import Replacement, child_of, child_op, is_watched, signature
 from hal.integrations.transformers._versions import CACHE
 from hal.vendor import is_capturing
 
@@ -54,6 +54,7 @@ class DecoderLayer(Replacement):
             if self._may_replay(x, kwargs) and (out := decode(self, self._index, x, kwargs)) is not None:
                 return out
             try:
+                check_settings(module, self.settings)
                 variant = (x.dtype, x.shape[-1], 1.0)
                 first, second = child_op(module, _NORMS[0], Norm, variant), child_op(module, _NORMS[1], Norm, variant)
                 normed = call_stateless(first, x)
@@ -69,6 +70,9 @@ class DecoderLayer(Replacement):
     def ops(self, x: Tensor) -> LayerOps:
         """All that the layer computes, for a graph."""
         module, variant = self._module(), (x.dtype, x.shape[2], self._scale)
+        check_settings(module, self.settings)
+        if is_watched(module):  # it may edit a cache or a weight that the replay has already read
+            raise Declined("it has a hook")
         self_attn, attention = child_of(module, "self_attn", Attention)
         feed_forward, moe = child_of(module, self._feed_forward, MoE)
         if self_attn.training or feed_forward.training:

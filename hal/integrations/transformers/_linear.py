@@ -21,6 +21,7 @@ class Linear(Replacement):
     def identify(self, module: Any) -> None:
         if type(module).forward is not nn.Linear.forward:
             raise Declined("it has a forward of its own")
+        self.settings = {}  # its weights say everything, also after pruning
         self.built(module)
 
     def weights(self, module: Any) -> dict[str, Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import product
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 import hal
 from hal.integrations.transformers._building import memory
-from hal.integrations.transformers._declining import Declined, call_stateless
+from hal.integrations.transformers._declining import Declined, call_stateless, check_settings, settings_of
 from hal.integrations.transformers._experts import Experts
 from hal.integrations.transformers._probing import StandIn, noise, probing, require_close, rounded, scramble, twin
 from hal.integrations.transformers._replacement import Replacement, child_op, is_watched, signature
@@ -23,6 +24,7 @@ _WHAT = "a plain MoE layer"
 class MoE(Replacement):
     op = "moe"
     repeatable = False
+    _router_settings: Mapping[str, Any] = {}
 
     @classmethod
     def recognises(cls, module: nn.Module) -> bool:
@@ -38,6 +40,7 @@ class MoE(Replacement):
         self._router, self._shared = routers[0], next((name for name in others if name not in routers), None)
         router = others[self._router]
         self._router_class, self._tensors = type(router), list(_own_tensors(router))
+        self._router_settings = settings_of(router)
         if Replacement.of(router) or not set(self._tensors) <= set(_ROUTER_TENSORS):
             raise Declined("its router is a plain linear, or has other tensors")
         with probing(_WHAT):
@@ -53,6 +56,7 @@ class MoE(Replacement):
         router = module._modules[self._router]
         if type(router) is not self._router_class or "forward" in vars(router) or is_watched(router):
             raise Declined("its router has a hook, or has been wrapped")
+        check_settings(router, self._router_settings)
         own = _own_tensors(router)
         return {_ROUTER_TENSORS[name]: own[name] for name in self._tensors}
 
