@@ -49,7 +49,7 @@ $(ZENTORCH_VENV)/.installed:
 
 .PHONY: test-vllm
 test-vllm: $(VLLM_VENV)/.installed
-	$(VLLM_PYTHON) -m pip install -q -e ".[conformance]"
+	$(VLLM_PYTHON) -m pip install -q -e ".[conformance,transformers]"
 	$(VLLM_PYTHON) -m pytest tests/integrations/test_vllm*.py tests/integrations/test_transformers*.py $(ARGS)
 
 # The oldest Triton that the cuda backend supports. PyPI has this torch only as a CUDA build, of several GB.

@@ -15,7 +15,8 @@ from transformers import DynamicCache
 import hal
 from hal.integrations.transformers import accelerate
 
-pytestmark = pytest.mark.filterwarnings("ignore::hal.FallbackWarning")
+# The one name for the cache that every supported version takes.
+pytestmark = pytest.mark.filterwarnings("ignore::hal.FallbackWarning", "ignore:`past_key_values` is deprecated")
 
 IDS = torch.randint(1, 61, (3, 140), generator=torch.Generator().manual_seed(0))
 LEFT = (torch.arange(140) >= torch.tensor([[0], [5], [37]])).long()

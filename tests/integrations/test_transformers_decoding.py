@@ -15,6 +15,9 @@ from hal.integrations.transformers import accelerate, restore
 from hal.integrations.transformers._decoding import PATIENCE
 from hal.integrations.transformers._versions import CACHE
 
+# The one name for the cache that every supported version takes.
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+
 IDS = torch.randint(1, 61, (2, 140), generator=torch.Generator().manual_seed(0))
 WARM = 3 + PATIENCE + 2  # a prompt, and steps until two have been replayed
 

@@ -12,7 +12,8 @@ pytest.importorskip("transformers")
 import hal
 from hal.integrations.transformers import accelerate
 
-pytestmark = pytest.mark.filterwarnings("ignore::hal.FallbackWarning")
+# The one name for the cache that every supported version takes.
+pytestmark = pytest.mark.filterwarnings("ignore::hal.FallbackWarning", "ignore:`past_key_values` is deprecated")
 
 ALL = {"experts", "linear", "norm", "attention"}
 LATENT = ALL - {"attention"} | {"latent_attention", "moe"}
@@ -100,8 +101,10 @@ IN_CI = {
     "minimax_m3_vl_text": "attention",
 }
 STAYS_ON_OLDEST = {
+    "axk2": "depends on the name of the attention implementation",
     "deepseek_v32": "depends on the name of the attention implementation",
     "glm_moe_dsa": "depends on the name of the attention implementation",
+    "longcat_flash": "does not follow transformers' experts interface",
     "minimax_m3_vl_text": "depends on the name of the attention implementation",
     "nemotron_h": "limits its time step",
 }
@@ -145,13 +148,14 @@ def test_ways_to_generate_with_latents_and_states(tiny_model, family, options):
 @pytest.mark.extended
 @pytest.mark.parametrize("family", [*IN_CI, "bailing_hybrid", "nemotron_h"])
 @torch.no_grad()
-def test_latents_and_states_in_bfloat16(tiny_model, family):
+def test_latents_and_states_in_bfloat16(tiny_model, is_oldest_transformers, family):
     stock = tiny_model(family, every_layer=True, dtype=torch.bfloat16)
     exact = copy.deepcopy(stock).float()(IDS).logits
     fast, report = pair(stock)
     ours, theirs = ((model(IDS).logits - exact).norm(dim=-1).median() for model in (fast, stock))
     assert ours < 1.25 * theirs
-    assert generated(fast, LEFT)[1].isfinite().all() and is_whole(report), report
+    assert generated(fast, LEFT)[1].isfinite().all()
+    assert is_whole(report) != (is_oldest_transformers and family in STAYS_ON_OLDEST), report
 
 
 @pytest.mark.parametrize(
