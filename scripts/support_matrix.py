@@ -29,6 +29,7 @@ COLUMNS = [
     "biren br166m",
     "biren br2xx",
 ]
+PROJECTION_OPTIONS = {"output_gate", "has_bias", "has_query_rank", "returns_query_latent", *QUANT_OPTIONS}
 INTRODUCTION = """\
 # Support matrix
 
@@ -99,12 +100,12 @@ def cell(
     if trait == "dtype" and value not in capabilities.target.dtypes:
         return "refused"
     kernels = [c for c in capabilities.kernels if c.op == spec.op and c.native and not c.composed]
-    projection = trait in ("output_gate", "has_bias", *QUANT_OPTIONS)
-    if spec is hal.QKVSpec and projection and trait != "output_gate":
+    projection = spec in (hal.QKVSpec, hal.LatentQKVSpec) and trait in PROJECTION_OPTIONS
+    if projection and trait != "output_gate":
         # No spec has a projection's options together with projected input.
         kernels = [c for c in kernels if declares(c, spec, "projected", False)]
     if not any(declares(c, spec, trait, value) for c in kernels):
-        return "parts" if spec is hal.MoESpec or (spec is hal.QKVSpec and projection) else "-"
+        return "parts" if spec is hal.MoESpec or projection else "-"
     if f"{spec.op}:{name}" in result["failed"].split():
         return "FAILED"
     if f"{spec.op}:{name}" not in result["passed"].split():

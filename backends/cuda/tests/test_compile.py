@@ -218,13 +218,13 @@ def matrix():
         return pytest.param(chip, model, getattr(torch, dtype), quant, id=name, marks=marks)
 
     for chip in CHIPS.values():
-        on_this_chip = MODELS[:2] + (["Mixtral-8x7B", "DeepSeek-V3"] if chip.capability == 90 else [])
+        on_this_chip = [*MODELS[:2], "DeepSeek-V3"] if chip.capability == 90 else MODELS[:1]
         for model in MODELS:
             yield case(chip, model, "bfloat16", None, in_ci=model in on_this_chip)
         for model in MODELS[:2]:
             for dtype, quant in ("bfloat16", "w8a8"), ("bfloat16", "w8a16"), ("float16", None), ("float32", None):
                 yield case(
-                    chip, model, dtype, quant, in_ci=bool(quant) and model == MODELS[0] and chip.capability == 90
+                    chip, model, dtype, quant, in_ci=quant == "w8a8" and model == MODELS[0] and chip.capability == 90
                 )
     for model in MODELS[:2]:
         yield case(SMALL_CHIP, model, "bfloat16", None, in_ci=False)
