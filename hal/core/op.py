@@ -138,7 +138,7 @@ def _entry(method: Callable[..., Any], takes_batch: bool) -> Callable[..., Any]:
         return method(self, *args, **kwargs)
 
     # torch.compile keeps its traces, and limits their number, by code object.
-    enter.__code__ = enter.__code__.replace(co_name=method.__qualname__)
+    enter.__code__ = enter.__code__.replace(co_name=method.__qualname__)  # type: ignore[attr-defined]
     return enter
 
 

@@ -147,7 +147,9 @@ class LatentAttentionSample(LatentCacheSample[LatentAttentionSpec]):
     def layer(shape: Shape, dtype: torch.dtype, quant: Any) -> LatentAttentionSpec:
         """The model's heads, in DeepSeek-V3's proportions."""
         size = shape.head_dim
-        return LatentAttentionSpec(shape.heads, 4 * size, size // 2, dtype, head_dim=size, value_dim=size)
+        return LatentAttentionSpec(
+            num_heads=shape.heads, latent_dim=4 * size, rotary_dim=size // 2, dtype=dtype, head_dim=size, value_dim=size
+        )
 
     def steps(self, shape: Shape, token_counts: Sequence[int]) -> dict[str, Step]:
         steps, prompt = (_TINY_STEPS, _TINY_PROMPT) if shape.name == "tiny" else (_STEPS, _PROMPT)

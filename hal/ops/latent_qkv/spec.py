@@ -158,12 +158,19 @@ class LatentQKVSpec(Spec["LatentQKV"]):
         dtype, shared = self.attention.dtype, self._shared_fields()
         parts: dict[str, Spec[Any]] = {
             "projection": LinearSpec(
-                self.hidden_size, sum(self.widths), dtype, has_bias=self.has_bias, quant=self.quant, **shared
+                in_features=self.hidden_size,
+                out_features=sum(self.widths),
+                dtype=dtype,
+                has_bias=self.has_bias,
+                quant=self.quant,
+                **shared,
             )
         }
         if self.query_rank:
-            parts["q_norm"] = NormSpec(self.query_rank, dtype, eps=self.eps, **shared)
-            parts["q_up"] = LinearSpec(self.query_rank, self._query_width, dtype, quant=self.quant, **shared)
+            parts["q_norm"] = NormSpec(size=self.query_rank, dtype=dtype, eps=self.eps, **shared)
+            parts["q_up"] = LinearSpec(
+                in_features=self.query_rank, out_features=self._query_width, dtype=dtype, quant=self.quant, **shared
+            )
         rest = self.replace(projected=True, query_rank=None, returns_query_latent=False, has_bias=False, quant=None)
         return parts | {"rope_store": rest}
 

@@ -40,7 +40,7 @@ class QKVSample(CacheSample[QKVSpec]):
         rope = self.spec.rope
         if rope is None:
             temperature = self.spec.temperature
-            return temperature and self.random.integers(min(4 * temperature.period, 2**31), tokens)
+            return self.random.integers(min(4 * temperature.period, 2**31), tokens) if temperature else None
         axes = (len(rope.sections),) if rope.sections else ()
         return self.random.integers(min(rope.max_position or _POSITIONS, _POSITIONS), *axes, tokens)
 

@@ -18,7 +18,7 @@ class _Recurrent(Kernel[Any]):
     def _bind(self, **fields: float) -> None:
         spec, sizes, tensors = self.spec, self.spec.state_sizes, self.tensors
         # A plan holds addresses, so it points only into copies that no caller can move or free.
-        self._tables = {
+        self._tables: dict[str, Tensor] = {
             "taps": tensors["conv_weight"].T.clone(memory_format=contiguous_format),
             "rates": -tensors["a_log"].exp(),
             **{name: tensors[name].clone() for name in ("conv_bias", "dt_bias", "skip") if name in tensors},
