@@ -9,7 +9,7 @@ import hal
 # The ops that stay portable in both models, and in Qwen3.5 alone.
 PORTABLE = {
     "ascend-a2": (set(), set()),
-    "ascend-310p": ({"router", "attention"}, {"deltanet"}),
+    "ascend-310p": ({"router", "attention"}, {"deltanet", "qkv"}),  # its RoPE rotates 64 or 128, not 32
     "corex-0.7": (set(), set()),
     "corex-0.6": ({"experts"}, {"deltanet"}),
     "biren-br1xx": ({"router", "experts", "attention"}, {"deltanet", "qkv"}),

@@ -6,6 +6,7 @@ from mla_cases import deepseek_kernels
 from vendor_cases import assert_right, build, specs
 
 import hal
+from hal.ops.indexer.sample import IndexerSample
 from hal.testing import compare_samples, run_sample, sample_weights
 from hal.vendor import Tape
 from hal_backends.biren._stand_in import stock_ops
@@ -129,7 +130,12 @@ def test_a_float16_router_never_reaches_a_matmul(emulated):
 
 
 @pytest.mark.parametrize("capture", [False, True])
-def test_the_portable_tier_keeps_to_the_torch_ops_of_br1xx(emulated, capture):
+def test_the_portable_tier_keeps_to_the_torch_ops_of_br1xx(emulated, capture, monkeypatch):
+    def on_the_host(*arguments, scores=IndexerSample.scores):
+        with torch._C.DisableTorchFunction():
+            return scores(*arguments)
+
+    monkeypatch.setattr(IndexerSample, "scores", on_the_host)  # it judges the op's choice, in float64
     backend = emulated("biren", version="1.7.0").with_kernel("portable")
     more = [
         hal.RouterSpec(8, 2, hashed=True, scoring="sqrt_softplus"),
