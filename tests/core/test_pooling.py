@@ -4,7 +4,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers.models.deepseek_v4 import modeling_deepseek_v4 as v4
 
 import hal
 from hal.testing import sample_weights
@@ -22,6 +21,11 @@ def backend(request):
     return BACKENDS[request.param]()
 
 
+@pytest.fixture
+def v4():
+    return pytest.importorskip("transformers.models.deepseek_v4.modeling_deepseek_v4")
+
+
 def tensor(*values):
     return torch.tensor(values, dtype=torch.int32)
 
@@ -33,7 +37,7 @@ def feed(op, state, tokens, start, end, slot=0, **marks):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_rows_are_those_of_transformers(backend, overlap):
+def test_rows_are_those_of_transformers(v4, backend, overlap):
     spec = SPEC.replace(overlap=overlap, rotates_last=True)
     weights, tokens = sample_weights(spec), torch.randn(19, 2 * spec.width, generator=torch.Generator().manual_seed(0))
     op = backend.build(spec, **weights)
@@ -90,7 +94,7 @@ def test_bad_calls_name_their_cause(backend):
             call()
 
 
-def test_hyper_connections_are_those_of_transformers(backend):
+def test_hyper_connections_are_those_of_transformers(v4, backend):
     config = v4.DeepseekV4Config(hidden_size=6, hc_mult=3, hc_eps=1e-2, hc_sinkhorn_iters=3)
     spec = hal.HyperConnectionSpec(hidden_size=6, num_streams=3, dtype=torch.float32, eps=1e-2, sinkhorn_steps=3)
     ops, modules = [], [v4.DeepseekV4HyperConnection(config), v4.DeepseekV4HyperHead(config)]
