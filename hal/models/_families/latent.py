@@ -80,7 +80,7 @@ _HY4 = replace(
     | _indexer(16)
     | _HY4_FIELDS,
     fixed=SIGMOID | {"first_k_dense_replace": 1, "index_topk_freq": 4, "num_key_value_heads": None},
-    assumes=_V3_ASSUMES,
+    assumes={**_V3_ASSUMES, "hidden_act": ["silu"]},  # transformers gives any other to the dense layers alone
     spellings=ROUTED_COUNT,
     # Saving undoes transformers' renamings too broadly, which gives more spellings of some names.
     names=Names(
