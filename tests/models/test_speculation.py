@@ -19,7 +19,9 @@ FAMILIES = [pytest.param(family, marks=() if family in IN_CI else pytest.mark.ex
 
 
 def loaded(family, folder, backend, **options):
-    random_checkpoint(family, folder, tie_word_embeddings=False)  # a tied random model repeats its last token
+    # A tied random model tends to repeat its last token. Gemma 4's wrapper stays tied, but varies at this size.
+    sizes = {"intermediate_size": 64} if family == "gemma4" else {}
+    random_checkpoint(family, folder, tie_word_embeddings=False, **sizes)
     return load(folder, backend, capture=True, **options)
 
 

@@ -1,6 +1,7 @@
 """`hal verify`, `hal conform --model` and `--replay`, as a vendor with a wrong answer meets them."""
 
 import json
+import re
 import shlex
 
 import pytest
@@ -43,6 +44,10 @@ class Faulty(CpuPlugin):
 """
 
 
+def factor_in(report):
+    return float(re.search(r"about (\S+) times", report)[1])
+
+
 @pytest.fixture
 def faulty(tmp_path, monkeypatch, cpu):
     """The arguments that choose a backend with a fault in one layer of a model."""
@@ -68,10 +73,11 @@ def test_a_fault_in_one_layer_is_named_saved_and_replayed(run, faulty, hybrid, m
     model = hybrid[0] if model == "tiny" else model
     status, out, _ = run("verify", model, *TOKENS, *faulty(model, 1))
     assert status == 1 and "FAILED layers[1].feed_forward.moe, call 2: moe kernel native" in out
-    assert "about 0.5" in out
+    assert factor_in(out) == pytest.approx(0.5, abs=0.01)
 
     status, replayed, _ = run(*shlex.split(out.rpartition("To run it again: hal ")[2]))
-    assert status == 1 and "layers[1].feed_forward.moe, call 2" in replayed and "about 0.5" in replayed
+    assert status == 1 and "layers[1].feed_forward.moe, call 2" in replayed
+    assert factor_in(replayed) == pytest.approx(0.5, abs=0.01)
     assert run("conform", "--backend", "cpu", "--replay", "wrong-call.pt")[0] == 0
 
 
