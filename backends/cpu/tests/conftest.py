@@ -183,7 +183,9 @@ def isa(request, builds, monkeypatch):
         bind = build.bind
     else:
         bind = _native.load(build)
-    monkeypatch.setattr(_native, "library", lambda: _native.Library(name, bind))
+    # Tests look at the library's name to learn how it rounds.
+    instructions = _native.runnable_isas()[0] if name == "asan" else name
+    monkeypatch.setattr(_native, "library", lambda: _native.Library(instructions, bind))
     return name
 
 
