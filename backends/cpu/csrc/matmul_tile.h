@@ -26,6 +26,7 @@ template <class Step, int Tokens> class Tile {
   using Value = typename Step::Value;
   using Sum = typename Step::Sum;
   static constexpr int kGroup = Step::kGroup, kSteps = kRoundColumns<Step> / Step::kColumns;
+  static constexpr int kRoundLines = kRoundColumns<Step> * Decoder::kBits / 8 / kLine;  // of each row
   // Rows that fit in registers, each with its sums and its weights, beside one input.
   static constexpr int kRowsThatFit = (kRegisters - 1 - Step::kSpareRegisters) / (Tokens + Step::kRegistersPerRow);
 
@@ -34,7 +35,17 @@ template <class Step, int Tokens> class Tile {
   static constexpr int kHeight = ceil_div(Tokens, kGroup), kWidth = kRows / kGroup, kSums = kHeight * kWidth;
   static constexpr int kQuads = kGroup == 2 ? kSums : ceil_div(kSums, 4);
 
-  __attribute__((noinline)) static void run(const Tiles& tiles, Prefetcher& prefetcher) {
+  static void run(const Tiles& tiles, Prefetcher& prefetcher) {
+    if constexpr (kHasLeanLoop)
+      if (!prefetcher.gap) return run_loop<true>(tiles, prefetcher);
+    run_loop<false>(tiles, prefetcher);
+  }
+
+ private:
+  // The tiles that take most of a prefill get a loop for one prefetch stream, with no branch and no spilled counter.
+  static constexpr bool kHasLeanLoop = kLanes == 16 && !Decoder::kIsGrouped && (Tokens == 5 || Tokens == 6);
+
+  template <bool OneStream> __attribute__((noinline)) static void run_loop(const Tiles& tiles, Prefetcher& prefetcher) {
     const Value* x[Tokens];
     repeat<Tokens>(HAL_EACH(t) { x[t] = static_cast<const Value*>(tiles.inputs[t].data) + tiles.column; });
     const int64_t depth = tiles.depth;
@@ -55,7 +66,7 @@ template <class Step, int Tokens> class Tile {
       repeat<kSums>(HAL_EACH(i) { sums[i] = starts[i / kWidth]; });
       int64_t k = 0;
       do {
-        fetch(ahead);
+        fetch<OneStream>(ahead);
         auto step = HAL_EACH(i) {
           if constexpr (Decoder::kIsGrouped) step_by_rows(w, scales, x, k + i * Step::kColumns, sums);
           else step_by_tokens(w, x, k + i * Step::kColumns, sums);
@@ -71,7 +82,6 @@ template <class Step, int Tokens> class Tile {
     prefetcher.at = ahead.at;
   }
 
- private:
   // Sums start at minus what an offset in the weights will add to them.
   static HAL_INLINE void find_starts(const Value* const* x, int64_t depth, Sum* starts) {
     for (int64_t k = 0; k < depth; k += Step::kColumns)
@@ -79,12 +89,14 @@ template <class Step, int Tokens> class Tile {
     repeat<Tokens>(HAL_EACH(t) { starts[t] = -starts[t]; });
   }
 
-  static HAL_INLINE void fetch(Prefetcher& ahead) {
+  template <bool OneStream> static HAL_INLINE void fetch(Prefetcher& ahead) {
     auto fetch_stream = HAL_EACH(r) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead.at + r * ahead.gap), 0, 2);
+      repeat<kRoundLines>(HAL_EACH(line) {
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead.at + r * ahead.gap + line * kLine), 0, 2);
+      });
     };
     fetch_stream(0);
-    if (ahead.gap) repeat<kRows - 1>(HAL_EACH(r) { fetch_stream(r + 1); });
+    if (!OneStream && ahead.gap) repeat<kRows - 1>(HAL_EACH(r) { fetch_stream(r + 1); });
     ahead.at += ahead.step;
   }
 

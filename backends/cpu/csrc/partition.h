@@ -6,9 +6,9 @@
 namespace hal {
 
 // With few tokens memory is the limit, and every new stream of weights starts slowly, so tasks are long. With many,
-// they are short enough for their products to stay in cache.
+// they are short enough for their products to stay in L2, which is larger on processors with AVX-512.
 constexpr int64_t most_task_rows(int64_t tokens_per_matrix) {
-  return tokens_per_matrix <= 16 ? kMaxRows : tokens_per_matrix <= 64 ? 512 : 256;
+  return tokens_per_matrix <= (kLanes == 16 ? 64 : 16) ? kMaxRows : tokens_per_matrix <= 64 ? 512 : 256;
 }
 constexpr int64_t product_stride(int64_t most_rows) { return most_rows + 16; }
 
