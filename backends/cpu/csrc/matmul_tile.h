@@ -18,6 +18,9 @@ template <int Count, class Body> HAL_INLINE void repeat(Body body) {
 }
 #define HAL_EACH(index) [&](auto index) __attribute__((always_inline))
 
+// Prefetches go to L2, or with AVX-512 to L1: on Zen 5 that streams a tenth faster when memory is not contended.
+constexpr int kLocality = kLanes == 16 ? 3 : 2;
+
 // Columns in a round of the inner loop: whole steps, and at least a cache line of each row.
 template <class Step> constexpr int kRoundColumns = std::max<int>(Step::kColumns, 8 * kLine / Step::Decoder::kBits);
 
@@ -92,7 +95,7 @@ template <class Step, int Tokens> class Tile {
   template <bool OneStream> static HAL_INLINE void fetch(Prefetcher& ahead) {
     auto fetch_stream = HAL_EACH(r) {
       repeat<kRoundLines>(HAL_EACH(line) {
-        __builtin_prefetch(reinterpret_cast<const void*>(ahead.at + r * ahead.gap + line * kLine), 0, 2);
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead.at + r * ahead.gap + line * kLine), 0, kLocality);
       });
     };
     fetch_stream(0);
