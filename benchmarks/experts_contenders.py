@@ -13,6 +13,10 @@ from workers import Failed, serve
 
 EXPERTS, TOP_K, HIDDEN, INTERMEDIATE = 128, 8, 2048, 768  # Qwen3-30B-A3B
 SHAPES = {"w13": (2 * INTERMEDIATE, HIDDEN), "w2": (HIDDEN, INTERMEDIATE)}
+BLOCK = 128  # of fp8's scales, both ways
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
+# These hold the weights of `coarse_matrix` exactly, so they are checked as strictly as the others.
+COARSE = ("fp8", "mxfp4")
 
 # Takes x, weights and ids, and returns the call to time: converting inputs is not part of it.
 Contender = Callable[[np.ndarray, np.ndarray, np.ndarray], Callable[[], Any]]
@@ -34,6 +38,17 @@ def expert_matrix(name: str, expert: int) -> np.ndarray:
     return _pool()[start : start + rows * columns].reshape(rows, columns)
 
 
+def _coarse_parts(name: str, expert: int) -> tuple[np.ndarray, np.ndarray]:
+    """An e2m1 code for each weight, and an exponent for each block."""
+    random, (rows, columns) = np.random.default_rng([expert, len(name)]), SHAPES[name]
+    return random.integers(0, 16, (rows, columns), np.uint8), random.integers(-9, -6, (rows // BLOCK, columns // BLOCK))
+
+
+def coarse_matrix(name: str, expert: int) -> np.ndarray:
+    codes, exponents = _coarse_parts(name, expert)
+    return E2M1[codes] * 2.0 ** exponents.repeat(BLOCK, 0).repeat(BLOCK, 1)
+
+
 def draw(tokens: int, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     random = np.random.default_rng([tokens, seed])
     ids = random.random((tokens, EXPERTS)).argsort(1)[:, :TOP_K].astype(np.int32)
@@ -50,11 +65,30 @@ def _stack(name: str, dtype: Any, convert: Callable[[Any], Any] = lambda matrix:
     return stack
 
 
-def _weights(int8: bool) -> dict[str, Any]:
-    """Both stacks in bfloat16, or in int8 with a scale for each row."""
+def _coarse_weights(quant: str) -> dict[str, Any]:
     import torch
 
+    as_e4m3 = torch.from_numpy(E2M1).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
     tensors = {}
+    for name in SHAPES:
+        codes, exponents = map(np.stack, zip(*(_coarse_parts(name, expert) for expert in range(EXPERTS)), strict=True))
+        if quant == "fp8":
+            values, scales = torch.from_numpy(as_e4m3[codes]).view(torch.float8_e4m3fn), np.exp2(exponents, dtype="f4")
+        else:
+            values = torch.from_numpy(codes[..., ::2] | codes[..., 1::2] << 4)
+            scales = (exponents + 127).astype(np.uint8).repeat(BLOCK, 1).repeat(BLOCK // 32, 2)
+        # numpy's own memory is not aligned to cache lines.
+        tensors |= {name: values.clone(), f"{name}_scale": torch.tensor(scales)}
+    return tensors
+
+
+def _weights(quant: str | None) -> dict[str, Any]:
+    """Both stacks with their scales, under hal's names for formats and tensors."""
+    import torch
+
+    if quant in COARSE:
+        return _coarse_weights(quant)
+    tensors, int8 = {}, quant is not None
     for name in SHAPES:
         scales: list[Any] = []
 
@@ -85,7 +119,7 @@ def hal_experts(threads: int, quant: str | None) -> tuple[str, Contender]:
     import hal
 
     torch.set_num_threads(threads)
-    tensors = _weights(int8=bool(quant))
+    tensors = _weights(quant)
     sizes = {"num_experts": EXPERTS, "top_k": TOP_K, "hidden_size": HIDDEN, "intermediate_size": INTERMEDIATE}
     op = hal.get_backend("cpu", strict=True).build(hal.ExpertsSpec(**sizes, dtype="bfloat16", quant=quant), **tensors)
     return version("hal-ops"), lambda x, weights, ids: partial(
@@ -106,7 +140,7 @@ def vllm_experts(threads: int) -> tuple[str, Contender]:
     )
 
 
-def sglang_experts(threads: int, int8: bool) -> tuple[str, Contender]:
+def sglang_experts(threads: int, quant: str | None) -> tuple[str, Contender]:
     """SGLang's CPU kernels, as vLLM's build holds them. Called directly, they need no AMX."""
     import torch
     import vllm
@@ -115,10 +149,13 @@ def sglang_experts(threads: int, int8: bool) -> tuple[str, Contender]:
     if not hasattr(torch.ops._C, "fused_experts_cpu"):
         raise Failed(f"vLLM's {torch.backends.cpu.get_cpu_capability()} library has no fused_experts_cpu")
     torch.set_num_threads(threads)
-    tensors = _weights(int8)
+    tensors = _weights(quant)
     w13, w2 = (torch.ops._C.convert_weight_packed(tensors.pop(name)) for name in SHAPES)
-    method = ops.CPUQuantMethod.INT8_W8A8 if int8 else ops.CPUQuantMethod.UNQUANT
-    scheme = method, tensors["w13_scale"], tensors["w2_scale"], None, None, None
+    scales = [tensors[f"{name}_scale"] for name in SHAPES]
+    if quant == "mxfp4":
+        scales = [torch.ops._C.convert_scale_packed(scale) for scale in scales]
+    method = ops.CPUQuantMethod[{None: "UNQUANT", "w8a8": "INT8_W8A8", "fp8": "FP8_W8A16", "mxfp4": "MXFP4"}[quant]]
+    scheme = method, *scales, None, None, [BLOCK, BLOCK] if quant == "fp8" else None
     return f"in vLLM {vllm.__version__}", _writing_to_output(
         lambda out, x, weights, ids: ops.fused_experts_cpu(out, x, w13, w2, weights, ids, *scheme)
     )
@@ -236,9 +273,13 @@ CONTENDERS: dict[str, Callable[..., tuple[str, Contender]]] = {
     "hal bf16": partial(hal_experts, quant=None),
     "hal w8a8": partial(hal_experts, quant="w8a8"),
     "hal w8a16": partial(hal_experts, quant="w8a16"),
+    "hal fp8": partial(hal_experts, quant="fp8"),
+    "hal mxfp4": partial(hal_experts, quant="mxfp4"),
     "zentorch bf16": zentorch_experts,
-    "sglang bf16": partial(sglang_experts, int8=False),
-    "sglang int8": partial(sglang_experts, int8=True),
+    "sglang bf16": partial(sglang_experts, quant=None),
+    "sglang int8": partial(sglang_experts, quant="w8a8"),
+    "sglang fp8": partial(sglang_experts, quant="fp8"),
+    "sglang mxfp4": partial(sglang_experts, quant="mxfp4"),
     "vllm bf16": vllm_experts,
     "ggml q8_0": partial(ggml_experts, weight_type=Ggml.Q8_0),
     "ggml bf16": partial(ggml_experts, weight_type=Ggml.BF16),

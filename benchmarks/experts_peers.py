@@ -7,6 +7,7 @@ Exits 1 if hal fails or misses a target.
 import subprocess
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
@@ -31,7 +32,14 @@ TOLERANCE = 0.05
 SLOW_SECONDS, FAR_BEHIND = 0.5, 2
 
 # The type that each of hal's contenders reads, and the type that it multiplies.
-OPERANDS = {"hal bf16": ("bfloat16", "bfloat16"), "hal w8a8": ("int8", "int8"), "hal w8a16": ("int8", "bfloat16")}
+OPERANDS = {
+    "hal bf16": ("bfloat16", "bfloat16"),
+    "hal w8a8": ("int8", "int8"),
+    "hal w8a16": ("int8", "bfloat16"),
+    "hal fp8": ("fp8", "bfloat16"),
+    "hal mxfp4": ("mxfp4", "bfloat16"),
+}
+BYTES_PER_WEIGHT = {"bfloat16": 2, "int8": 1, "fp8": 1, "mxfp4": 17 / 32}
 FLOOR, BEST = "the floor", "the fastest peer"
 # hal's speed over that of the floor, of the fastest peer, or of the fastest in one package; by tokens.
 TARGETS: dict[str, dict[tuple[str, str], dict[int, float]]] = {
@@ -40,6 +48,10 @@ TARGETS: dict[str, dict[tuple[str, str], dict[int, float]]] = {
         ("hal bf16", BEST): {1: 1, 8: 1, 64: 1, 512: 1.1, 2048: 1},
         ("hal w8a8", FLOOR): {1: 0.85, 8: 0.85, 64: 0.8, 512: 0.55},
         ("hal w8a8", BEST): {512: 1.3},
+        ("hal fp8", FLOOR): {1: 0.85, 8: 0.85},
+        ("hal fp8", "sglang fp8"): dict.fromkeys(SIZES, 1),
+        ("hal mxfp4", FLOOR): {1: 0.75, 8: 0.75},
+        ("hal mxfp4", "sglang mxfp4"): dict.fromkeys(SIZES, 1),
     },
     "AVX2": {
         ("hal bf16", FLOOR): {1: 0.8, 8: 0.8, 512: 0.65},
@@ -53,24 +65,33 @@ TARGETS: dict[str, dict[tuple[str, str], dict[int, float]]] = {
 
 
 def rivals(name: str) -> list[str]:
-    """The peers whose weights have at least as many bits."""
+    """The peers whose weights have at least as many bits. A published format meets only its own kind."""
+    peers = [peer for peer in layer.CONTENDERS if not is_hal(peer)]
+    if name.endswith(layer.COARSE):
+        return [peer for peer in peers if peer.split()[-1] == name.split()[-1]]
     narrow = {"hal w8a8", "hal w8a16", "sglang int8", "ggml q8_0"}
-    return [peer for peer in layer.CONTENDERS if not is_hal(peer) and (name in narrow or peer not in narrow)]
+    return [peer for peer in peers if not peer.endswith(layer.COARSE) and (name in narrow or peer not in narrow)]
 
 
-def expected_row(x: np.ndarray, weights: np.ndarray, ids: np.ndarray) -> np.ndarray:
+def expected_row(
+    matrix: Callable[[str, int], np.ndarray], x: np.ndarray, weights: np.ndarray, ids: np.ndarray
+) -> np.ndarray:
     out = np.zeros(layer.HIDDEN)
     for weight, expert in zip(weights, ids.tolist(), strict=True):
-        gate, up = np.split(np.einsum("rc,c->r", layer.expert_matrix("w13", expert), x.astype(np.float64)), 2)
-        out += weight * np.einsum("rc,c->r", layer.expert_matrix("w2", expert), gate / (1 + np.exp(-gate)) * up)
+        gate, up = np.split(np.einsum("rc,c->r", matrix("w13", expert), x.astype(np.float64)), 2)
+        out += weight * np.einsum("rc,c->r", matrix("w2", expert), gate / (1 + np.exp(-gate)) * up)
     return out
 
 
 def check(workers: dict[str, Worker], tokens: int) -> dict[str, str]:
     """Why each contender that fails does. Also the warm-up."""
     rows, inputs, failures = sorted({0, tokens // 2, tokens - 1}), layer.draw(tokens, 0), dict[str, str]()
-    want = np.stack([expected_row(*(array[row] for array in inputs)) for row in rows])
+    fine, coarse = (
+        np.stack([expected_row(matrix, *(array[row] for array in inputs)) for row in rows])
+        for matrix in (layer.expert_matrix, layer.coarse_matrix)
+    )
     for name, worker in workers.items():
+        want = coarse if name.endswith(layer.COARSE) else fine
         with attempt(name, failures):
             got = worker.ask(tokens=tokens, seeds=[0], rows=rows)["rows"]
             if not (error := np.linalg.norm(got - want) / np.linalg.norm(want)) < TOLERANCE:
@@ -103,8 +124,9 @@ def race(
                     times[name] += spent
     seconds = {name: median(spent) for name, spent in times.items() if name not in failures}
     rate = {key: median(each[key] for each in rates) for key in rates[0]}
-    for operand, size in (("bfloat16", 2), ("int8", 1)):
-        seconds[f"floor: read {operand}"] = size * median(experts_used) * WEIGHTS_PER_EXPERT / rate["read"]
+    for stored, size in BYTES_PER_WEIGHT.items():
+        seconds[f"floor: read {stored}"] = size * median(experts_used) * WEIGHTS_PER_EXPERT / rate["read"]
+    for operand in ("bfloat16", "int8"):
         seconds[f"floor: multiply {operand}"] = 2 * tokens * layer.TOP_K * WEIGHTS_PER_EXPERT / rate[operand]
     return {name: round(spent * 1e3, 3) for name, spent in seconds.items()}
 

@@ -14,10 +14,14 @@ THEIRS = ["#d9822b", "#b5483a", "#5b9a6b", "#8a8a8a", "#b5b5b5", "#d5d5d5"]
 FLOORS = {
     "bfloat16": ("floor: read bf16", "floor: fp32 FMA", "floor: read bfloat16", "floor: multiply bfloat16"),
     "int8": ("floor: read int8", "floor: multiply int8"),
+    "fp8": ("floor: read fp8", "floor: multiply bfloat16"),
+    "mxfp4": ("floor: read mxfp4", "floor: multiply bfloat16"),
 }
 
 
 def operands(name: str) -> str:
+    if name.endswith(("fp8", "mxfp4")):
+        return name.split()[-1]
     return "int8" if name.endswith(("w8a8", "w8a16", "int8", "q8_0")) else "bfloat16"
 
 
