@@ -27,7 +27,7 @@ ON_LOOPBACK = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "PYTHONPATH": str(Path(__file__).parent),
 }
-EVERY_PART = "moe,attention,linear,norm,quant,latent,deltanet"  # "1" leaves some to vLLM where there is AMX
+EVERY_PART = "moe,attention,linear,norm,quant,latent,deltanet"  # "1" leaves some to vLLM where there is AVX-512
 # vLLM starts a process to inspect each architecture that it has not met, so its notes are kept between runs.
 MODEL_INFO = Path(sys.prefix, "modelinfos")
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32}
@@ -103,7 +103,7 @@ def small(tmp_path_factory, tiny_model):
 @pytest.fixture(scope="module")
 def small_on_hal(small):
     folder, jobs, _ = small
-    return serve(folder, jobs, "1")
+    return serve(folder, jobs, EVERY_PART)
 
 
 @pytest.mark.parametrize("family", [family for family in SMALL if family != "bloom"])
@@ -127,7 +127,7 @@ def test_an_unsupported_layer_keeps_vllm_s_own_path(small, small_on_hal):
 def test_two_worker_processes_with_expert_parallelism(small):
     folder, jobs, stock = small
     job = jobs["glm4_moe"] | {"tensor_parallel_size": 2, "enable_expert_parallel": True}
-    ours, log = serve(folder, {"job": job}, "1", VLLM_ENABLE_V1_MULTIPROCESSING="1", OMP_NUM_THREADS="1")
+    ours, log = serve(folder, {"job": job}, EVERY_PART, VLLM_ENABLE_V1_MULTIPROCESSING="1", OMP_NUM_THREADS="1")
     assert len(ours["job"]["calls"]) == 2
     assert "hal: serves MoE of 2 experts" in log
     assert_ran(ours["job"], "experts", "attention", "linear", "norm")
@@ -137,7 +137,7 @@ def test_two_worker_processes_with_expert_parallelism(small):
 def test_compiled_graphs_are_cached_apart_by_setting(small):
     folder, jobs, stock = small
     job = jobs["qwen3_moe"] | {"enforce_eager": False}
-    for runs, (plugin, ops) in enumerate([("1", ["experts", "attention", "linear"]), ("moe", ["experts"])], 1):
+    for runs, (plugin, ops) in enumerate([(EVERY_PART, ["experts", "attention", "linear"]), ("moe", ["experts"])], 1):
         ours, _ = serve(folder, {"job": job}, plugin)
         assert len(list(folder.glob("cache/torch_compile_cache/torch_aot_compile/*"))) == runs
         assert_ran(ours["job"], *ops)
@@ -306,7 +306,7 @@ def test_granite_matches_stock(tmp_path):
     jobs = {"granite": {"model": GRANITE, "dtype": "bfloat16", "prompts": prompts, "few_keys": 0}}
     stock, ours = (serve(tmp_path, jobs, plugin)[0]["granite"] for plugin in "01")
     assert_ran(stock)
-    assert_ran(ours, "experts", "attention", "linear", "norm")
+    assert_ran(ours, "experts", "attention", "norm", *([] if torch.cpu._is_avx512_bf16_supported() else ["linear"]))
     found = differences(ours, stock)
     print(f"{len(found)} tokens: mean difference {found.mean():.4f}, largest {found.max():.4f}")
     # bfloat16 logits near 20 lie 0.125 apart, and a near-tie may end a continuation early.

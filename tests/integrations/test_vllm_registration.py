@@ -27,6 +27,7 @@ def log(monkeypatch):
     lines = []
     monkeypatch.setenv("HAL_VLLM", "1")
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     for level in ("info", "info_once", "warning", "warning_once"):
         monkeypatch.setattr(_registration.logger, level, lambda text, *values, **_: lines.append(text % values))
     yield lines
@@ -94,17 +95,20 @@ def test_a_platform_from_outside_vllm_gets_every_extension_point(monkeypatch, lo
 
 
 @pytest.mark.parametrize(
-    ("platform", "has_amx", "setting", "expected"),
+    ("platform", "instructions", "setting", "expected"),
     [
-        ("CUDA", False, "1", {"moe", "attention"}),
-        ("CUDA", False, "linear,quant,norm", {"linear", "quant"}),
-        ("CPU", True, "1", {"moe", "attention", "linear", "norm"}),
-        ("CPU", True, "quant,latent", {"quant", "latent"}),
+        ("CUDA", [], "1", {"moe", "attention"}),
+        ("CUDA", [], "linear,quant,norm", {"linear", "quant"}),
+        ("CPU", [], "1", {"moe", "attention", "linear", "norm", "quant", "latent", "deltanet"}),
+        ("CPU", ["avx512_bf16"], "1", {"moe", "attention", "norm", "quant", "latent", "deltanet"}),
+        ("CPU", ["avx512_bf16", "amx_tile"], "1", {"moe", "attention", "norm"}),
+        ("CPU", ["avx512_bf16", "amx_tile"], "linear,quant,latent", {"linear", "quant", "latent"}),
     ],
 )
-def test_parts_that_vllm_has_tuned_are_served_only_by_name(monkeypatch, platform, has_amx, setting, expected):
+def test_parts_that_vllm_has_tuned_are_served_only_by_name(monkeypatch, platform, instructions, setting, expected):
     monkeypatch.setattr(type(current_platform), "_enum", PlatformEnum[platform])
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: has_amx)
+    for name in instructions:
+        monkeypatch.setattr(torch.cpu, f"_is_{name}_supported", lambda: True)
     monkeypatch.setattr(_registration, "_REGISTER", dict.fromkeys(_registration._REGISTER, lambda: None))
     monkeypatch.setenv("HAL_VLLM", setting)
     register()

@@ -47,6 +47,8 @@ def _reason_to_leave(part: str, by_name: bool) -> str | None:
         return None
     if part in ("linear", "quant") and not on_cpu:
         return "vLLM has kernels tuned for this device; name it in HAL_VLLM to use hal's"
+    if part == "linear" and torch.cpu._is_avx512_bf16_supported():
+        return "vLLM's oneDNN kernels are as fast with AVX-512 BF16; name it in HAL_VLLM to use hal's"
     if part in _AMX_IN_VLLM and torch.cpu._is_amx_tile_supported():
         return "vLLM's kernels use AMX, and hal's do not; name it in HAL_VLLM to use hal's"
     return None
