@@ -146,6 +146,8 @@ def _gemm_tile(problem: Gemm, chip: Chip) -> Tile:
     programs = problem.experts * cdiv(problem.rows, 128) * cdiv(problem.columns, 256)
     if problem.rows <= 64 or programs < chip.multiprocessors // 2:
         return Tile(64, 128, depth, 4, 4)
+    if problem.quant == "w8a8" and chip.capability != 90:
+        return Tile(128, 128, 64, 8, 5)  # int8 passes through registers here, and a deeper step spills them
     if _multiplies_from_shared_memory(chip) and problem.quant != "w8a16":
         return Tile(128, 256, depth, 8, 4)
     return Tile(128, 128, depth, 8, 3)
