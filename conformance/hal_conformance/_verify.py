@@ -25,6 +25,8 @@ class Failure:
 class Verification:
     errors: dict[tuple[str, str], list[float]] = field(default_factory=dict)
     """By op and kernel, each call's worst error as a share of its tolerance."""
+    uncompared: list[str] = field(default_factory=list)
+    """The calls in which no value could be judged, since rounding could route every token differently."""
     failure: Failure | None = None
 
 
@@ -57,6 +59,9 @@ def verify(
                 raise hal.InvalidInput(f"the reference could not judge {recorder.place}: {cause}") from None
             errors = found.errors.setdefault((op.spec.op, op.support.kernel), [])
             for call, finding in zip(calls, findings, strict=True):
+                if finding.error is None and not finding.problems:
+                    found.uncompared.append(call.label)
+                    continue
                 errors.append(finding.error or 0)
                 if finding.problems:
                     found.failure = Failure(recorder.place, call, finding.problems)

@@ -56,10 +56,12 @@ def verify(
         decoder, ids, decode_steps, lambda ops: track(ops, "Comparing", console=log, transient=True)
     )
     _print_errors(found.errors)
+    for label in found.uncompared:
+        print(printable(f"Not compared, since its routing is near a tie: {label}"))
     calls = sum(map(len, found.errors.values()))
     if not (failure := found.failure):
         evidence = chosen.capabilities.target.evidence
-        print(printable(f"{chosen.name} ({evidence}) passed: all {calls} op calls are within tolerance."))
+        print(printable(f"{chosen.name} ({evidence}) passed: all {calls} compared calls are within tolerance."))
         return
     build = failure.call.build
     print(
@@ -76,5 +78,5 @@ def verify(
 def _print_errors(errors: dict[Any, list[float]]) -> None:
     table = Table("op", "kernel", "calls", "worst error / tolerance", box=None)
     for (op, kernel), shares in errors.items():
-        table.add_row(printable(op), printable(kernel), str(len(shares)), f"{max(shares):.3g}")
+        table.add_row(printable(op), printable(kernel), str(len(shares)), f"{max(shares):.3g}" if shares else "")
     Console(highlight=False, markup=False, emoji=False).print(table)

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 pytest.importorskip("transformers")
+from safetensors.torch import load_file, save_file
+
 from hal.models import load
 from hal.models.testing import SIZES, random_checkpoint
 from hal_conformance._verify import verify
@@ -15,6 +17,7 @@ from hal_conformance._verify import verify
 pytestmark = pytest.mark.slow
 TOKENS = ["--tokens", ",".join(str(n * 37 % 96) for n in range(19))]
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+NOT_COMPARED = "Not compared, since its routing is near a tie: "
 # The cpu backend, with a fault in the one MoE layer whose router starts with the given weight.
 PLUGIN = """
 from dataclasses import replace
@@ -72,13 +75,26 @@ def faulty(tmp_path, monkeypatch, cpu):
 def test_a_fault_in_one_layer_is_named_saved_and_replayed(run, faulty, hybrid, model):
     model = hybrid[0] if model == "tiny" else model
     status, out, _ = run("verify", model, *TOKENS, *faulty(model, 1))
-    assert status == 1 and "FAILED layers[1].feed_forward.moe, call 2: moe kernel native" in out
+    # On real weights, the processor's rounding decides whether the first decode step is near a routing tie.
+    call = 3 if model == GRANITE and f"{NOT_COMPARED}layers[1].feed_forward.moe, call 2" in out else 2
+    assert status == 1 and f"FAILED layers[1].feed_forward.moe, call {call}: moe kernel native" in out
     assert factor_in(out) == pytest.approx(0.5, abs=0.01)
 
     status, replayed, _ = run(*shlex.split(out.rpartition("To run it again: hal ")[2]))
-    assert status == 1 and "layers[1].feed_forward.moe, call 2" in replayed
+    assert status == 1 and f"layers[1].feed_forward.moe, call {call}" in replayed
     assert factor_in(replayed) == pytest.approx(0.5, abs=0.01)
     assert run("conform", "--backend", "cpu", "--replay", "wrong-call.pt")[0] == 0
+
+
+def test_a_call_at_a_routing_tie_is_not_counted_as_right(run, tmp_path):
+    random_checkpoint("qwen3_moe", tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    weights["model.layers.1.mlp.gate.weight"].zero_()
+    save_file(weights, tmp_path / "model.safetensors")
+    status, out, _ = run("verify", tmp_path, *TOKENS, "--backend", "cpu", "--dtype", "float32")
+    assert status == 0
+    assert re.findall(f"{NOT_COMPARED}(.*)", out) == [f"layers[1].feed_forward.moe, call {n}" for n in (1, 2, 3)]
+    assert re.search(r"moe +native +3 ", out)
 
 
 def test_an_op_that_raises_is_named(run, faulty, hybrid):
@@ -103,6 +119,7 @@ def test_every_op_of_a_right_backend_is_judged_and_passes(cpu, tmp_path, monkeyp
     found = verify(load(tmp_path, cpu, dtype="bfloat16"), [n * 37 % 96 for n in range(19)], 1)
     assert found.failure is None, (found.failure.place, found.failure.problems)
     assert {op for op, _ in found.errors} == {op.spec.op for op in built}
+    assert all(".moe, call" in label for label in found.uncompared)
     assert sum(map(len, found.errors.values())) >= 2 * len(built)
 
 
