@@ -186,6 +186,8 @@ def _attention_tile(problem: Attention, chip: Chip) -> Tile:
         return Tile(16, keys // 2 if problem.cache == "int8" else keys, depth, 4, 5)
     if chip.capability == 90 and problem.head_dim == 128 and problem.is_plain and not problem.cache:
         return Tile(128, 128, depth, 8, 3)
+    if chip.capability == 100 and depth == 256 and problem.cache == "int8":
+        return Tile(128, 16, depth, 8, 5)  # 32 keys, scaled in float32, spill
     if _multiplies_from_shared_memory(chip):
         return Tile(128, 64 if depth <= 128 else 32, depth, 8, 5)
     return Tile(128 if depth <= 128 else 64, 64 if depth <= 64 else 32, depth, 8, 5)
