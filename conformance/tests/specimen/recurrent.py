@@ -177,7 +177,9 @@ class Norm(NormKernel):
             is_silu = spec.gate_activation == "silu" or bug("sigmoid-gate-taken-as-silu")
             factor = stage(F.silu(gate.float()) if is_silu else gate.float().sigmoid(), dtype)
         is_first = spec.gate_first and not bug("first-gate-applied-last")
-        y = stage(h * factor, dtype) if is_first else h
+        y = h * factor if is_first else h
+        if is_first and dtype is not torch.float16:  # there the product overflows although the result fits: a fault
+            y = stage(y, dtype)
         groups = y.reshape(len(y), 1 if bug("groups-share-one-mean") else spec.num_groups, -1)
         normed = (groups * (groups.square().mean(2, keepdim=True) + spec.eps).rsqrt()).reshape(y.shape)
         out = narrow(stage(normed, dtype) * (self.tensors["weight"] + spec.offset) * (1 if is_first else factor), dtype)
