@@ -79,7 +79,7 @@ class PooledAttention(PooledAttentionKernel):
             for length, row in enumerate(range(starts[i], starts[i + 1]), kv_len - starts[i + 1] + starts[i] + 1):
                 seen = far[: (length + bug("pooled-row-seen-early") - bug("pooled-row-seen-late")) // ratio]
                 if indices is not None:
-                    seen = far[[j for j in indices[row].tolist() if j >= 0]]
+                    seen = seen[[j for j in indices[row].tolist() if 0 <= j < len(seen)]]
                 out1, lse1 = self._part(q[row], near[:length][-spec.window :], sinks)
                 if bug("pooled-rows-behind-the-window-times-zero") and not spec.frees_blocks:
                     out1 += 0 * near[: length - 1].sum(0)
