@@ -208,6 +208,10 @@ def problems_of(binary, chip):
             yield "does not multiply in fp8"
         if "cp.async.cg" not in ptx and binary.name != "_prepare":
             yield "does not pipeline its loads"
+        if binary.name == "_attend_absorbed":  # the copies of the rotary parts alone are fewer than this
+            tile, threads = binary.options["KEYS"] * binary.options["LATENT_DEPTH"], 32 * binary.options["num_warps"]
+            if ptx.count("cp.async.cg") < tile // (16 * threads):
+                yield "does not pipeline the latents"
 
 
 def matrix():
@@ -315,7 +319,7 @@ def latent_specs():
 
 def latent_matrix():
     for chip, name in itertools.product((*CHIPS.values(), SMALL_CHIP), latent_specs()):
-        marks = () if (chip.capability, name) == (90, "DeepSeek-V3 decode") else pytest.mark.extended
+        marks = () if chip.capability in (80, 90) and name == "DeepSeek-V3 decode" else pytest.mark.extended
         yield pytest.param(chip, *latent_specs()[name], id=f"sm_{chip.capability}-{name}", marks=marks)
 
 

@@ -54,6 +54,13 @@ def test_prompts_are_expanded_beside_shorter_queries(backend, reference, launche
     assert launched[-1][0] == "_attend_expanded"
 
 
+@pytest.mark.parametrize("changes", [{}, {"top_k": 8}, {"rotary_dim": 0, "window": 20}], ids=str)
+def test_the_transposed_products_of_older_chips_agree(reference, changes):
+    backend, spec = hal.get_backend("cuda", emulate={"chip": "a100"}, strict=True), SPEC.replace(**changes)
+    found, expected = (run(each, spec, [1, 7], [70, 9], padding=1) for each in (backend, reference))
+    assert testing.compare_samples(spec, found, expected) is None
+
+
 def test_decode_rows_split_their_keys_beside_a_prompt(backend, reference, launched, monkeypatch):
     monkeypatch.setattr(latent_absorbed, "_LEAST_KEYS_APART", 100)
     spec, lengths = SPEC.replace(has_sinks=True), ([1, 40, 0, 1], [300, 45, 0, 1])

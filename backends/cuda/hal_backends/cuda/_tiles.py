@@ -148,7 +148,7 @@ def _gemm_tile(problem: Gemm, chip: Chip) -> Tile:
         return Tile(64, 128, depth, 4, 4)
     if problem.quant == "w8a8" and chip.capability != 90:
         return Tile(128, 128, 64, 8, 5)  # int8 passes through registers here, and a deeper step spills them
-    if _multiplies_from_shared_memory(chip) and problem.quant != "w8a16":
+    if multiplies_from_shared_memory(chip) and problem.quant != "w8a16":
         return Tile(128, 256, depth, 8, 4)
     return Tile(128, 128, depth, 8, 3)
 
@@ -168,7 +168,7 @@ def _coded_gemm_tile(problem: Gemm, chip: Chip) -> Tile:
     if problem.rows <= 64 or programs < chip.multiprocessors // 2:
         return Tile(64, 64, depth, 4, 4)
     if problem.quant == FP8_INPUTS:  # with more threads than rows, each would fetch its rows' scales one by one
-        return Tile(128 if _multiplies_from_shared_memory(chip) else 64, 64, depth, 4, 3)
+        return Tile(128 if multiplies_from_shared_memory(chip) else 64, 64, depth, 4, 3)
     return Tile(128, 128, depth, 8, 3)
 
 
@@ -188,7 +188,7 @@ def _attention_tile(problem: Attention, chip: Chip) -> Tile:
         return Tile(128, 128, depth, 8, 3)
     if chip.capability == 100 and depth == 256 and problem.cache == "int8":
         return Tile(128, 16, depth, 8, 5)  # 32 keys, scaled in float32, spill
-    if _multiplies_from_shared_memory(chip):
+    if multiplies_from_shared_memory(chip):
         return Tile(128, 64 if depth <= 128 else 32, depth, 8, 5)
     return Tile(128 if depth <= 128 else 64, 64 if depth <= 64 else 32, depth, 8, 5)
 
@@ -198,13 +198,13 @@ def _latent_tile(problem: Latent, chip: Chip) -> Tile:
     if problem.dtype == torch.float32:
         return Tile(16, 16, depth, 8, 1)
     # The sums of 64 rows of 512 take half of the registers, and leave room for 32 keys at a time.
-    rows = min(max(16, problem.rows), 64 if _multiplies_from_shared_memory(chip) else 32)
-    keys = 64 if rows < 64 and _multiplies_from_shared_memory(chip) and not problem.cache else 32
+    rows = min(max(16, problem.rows), 64 if multiplies_from_shared_memory(chip) else 32)
+    keys = 64 if rows < 64 and multiplies_from_shared_memory(chip) and not problem.cache else 32
     if problem.cache == "int8":  # its rows are scaled in float32
         rows, keys = min(rows, 32), 16
     return Tile(rows, keys, depth, 4 if rows == 16 and not problem.cache else 8, 7 if problem.sparse else 5)
 
 
-def _multiplies_from_shared_memory(chip: Chip) -> bool:
+def multiplies_from_shared_memory(chip: Chip) -> bool:
     """wgmma and tcgen05 do, which leaves the registers to larger accumulators. Consumer Blackwell has neither."""
     return 90 <= chip.capability < 120

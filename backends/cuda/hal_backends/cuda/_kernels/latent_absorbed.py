@@ -1,7 +1,8 @@
 """Latent attention in the absorbed form, where a cached row is every head's key and its latent the value.
 
 Keys are the rows of the scores, and (token, head) pairs their columns. So the long axes of both products are the ones
-that wgmma and tcgen05 want long, and a rank with 16 heads still gets those instructions.
+that wgmma and tcgen05 want long, and a rank with 16 heads still gets those instructions. For mma.sync both products are
+transposed, because there Triton pipelines the loads of the latents only if they are the right operand.
 """
 
 import math
@@ -14,7 +15,7 @@ import triton.language as tl
 from hal import Batch, LatentAttentionSpec, LatentCache
 
 from .._gpu import Gpu
-from .._tiles import Latent, cdiv, power_of_two
+from .._tiles import Latent, cdiv, multiplies_from_shared_memory, power_of_two
 from .common import Block, Pointer, Scalar, count_tiles, dot, find_tile
 from .latent_cache import cache_arguments, get_part
 from .merge import LN_2, MOST_SPLITS, find_short, merge_splits
@@ -42,6 +43,12 @@ def _count_indices(indices: Pointer, visible: Scalar, TOP_K: tl.constexpr) -> Sc
 def _load_queries(rows: Block, real: Block, SIZE: tl.constexpr, DEPTH: tl.constexpr) -> Block:
     dim = tl.arange(0, DEPTH)[:, None]
     return tl.load(rows[None, :] + dim, mask=real[None, :] & (dim < SIZE), other=0.0)
+
+
+@triton.jit
+def _product(a: Block, b: Block, acc: Block, TRANSPOSED: tl.constexpr) -> Block:
+    """acc + a @ b."""
+    return tl.trans(dot(tl.trans(b), tl.trans(a), tl.trans(acc))) if TRANSPOSED else dot(a, b, acc)
 
 
 @triton.jit(do_not_specialize=["tokens", "sequences", "table_stride", "capacity", "pages", "usual_splits"])
@@ -88,6 +95,7 @@ def _attend_absorbed(
     HEADS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
     """WHICH is as in `_Pass`. A sequence with EXPANDED new tokens or more attends here only to its earlier ones.
 
@@ -165,15 +173,15 @@ def _attend_absorbed(
             used = (key >= 0) & (key < visible)
         page, slot = find_rows(table, key, used, pages, PAGE, RATIO)
         rows = get_part(latent, latent_scale, page, slot, used, LATENT_STRIDES, LATENT, LATENT_DEPTH, DTYPE)
-        scores = dot(rows, queries, tl.zeros((KEYS, ROWS), tl.float32))
+        scores = _product(rows, queries, tl.zeros((KEYS, ROWS), tl.float32), TRANSPOSED)
         if FP8:
             scores *= tl.load(latent_scale)
         if rotary is not None:
             turned = get_part(rotary, rotary_scale, page, slot, used, ROTARY_STRIDES, ROTARY, ROTARY_DEPTH, DTYPE)
             if FP8:
-                scores += dot(turned, rotary_queries, tl.zeros_like(scores)) * tl.load(rotary_scale)
+                scores += _product(turned, rotary_queries, tl.zeros_like(scores), TRANSPOSED) * tl.load(rotary_scale)
             else:
-                scores = dot(turned, rotary_queries, scores)
+                scores = _product(turned, rotary_queries, scores, TRANSPOSED)
         counts = used[:, None]
         if (WHICH == "all" or WHICH == "others") and HEADS % ROWS != 0:  # the tile has several tokens
             counts &= key[:, None] < (seen // RATIO)[None, :]
@@ -184,7 +192,7 @@ def _attend_absorbed(
         shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)  # a query that has seen no key yet
         weights, decay = tl.exp2(scores - shift[None, :]), tl.exp2(peak - shift)
         total, peak = total * decay + tl.sum(weights, 0), new_peak
-        acc = dot(tl.trans(rows), weights.to(DTYPE), acc * decay[None, :])
+        acc = _product(tl.trans(rows), weights.to(DTYPE), acc * decay[None, :], TRANSPOSED)
 
     factor = 1.0 / tl.where(total == 0.0, 1.0, total)
     if FP8:
@@ -242,6 +250,7 @@ def attend_absorbed(
     elif sequences > 1 and most_keys >= _LEAST_KEYS_APART and tokens > _MOST_DRAFTS * sequences:
         # A prompt leaves no room for splits, and would then wait for the decode row with the most keys.
         passes = [_Pass("singles", sequences, 1), _Pass("others", tokens, batch.max_query_len)]
+    transposed = q.dtype != torch.float32 and not spec.cache_dtype and not multiplies_from_shared_memory(gpu.chip)
     for which, units, queries in passes:
         rows = min(power_of_two(heads * queries), 64)
         tile = gpu.tile(Latent(q.dtype, size, spec.rotary_dim, rows, indices is not None, spec.cache_dtype))
@@ -262,7 +271,8 @@ def attend_absorbed(
             *q.stride()[:2], *q_rotary.stride()[:2], 0 if indices is None else indices.stride(0),
             float(spec.scale or 0), spec.window and min(spec.window, 1 << 30), **cache_arguments(cache),
             RATIO=spec.pool_ratio, TOP_K=spec.top_k, EXPANDED=expanded, WHICH=which, MERGES=merges, HEADS=heads,
-            ROWS=tile.rows, KEYS=tile.columns, num_warps=tile.warps, num_stages=tile.stages, maxnreg=255,
+            ROWS=tile.rows, KEYS=tile.columns, TRANSPOSED=transposed,
+            num_warps=tile.warps, num_stages=tile.stages, maxnreg=255,
         )  # fmt: skip
         if merges:
             merge_splits(gpu, parts, part_lse, out, lse, query_start if which == "singles" else None, 1)
