@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hal_conformance._checks.registry import Calls, Check, Source, Variants, check, each
+from hal_conformance._checks.registry import Calls, Check, Source, Variants, check, each, unless_light
 from hal_conformance._draw import Draw
 from hal_conformance._jobs import Call, Sequences, Tensors
 from hal_conformance._oracle.compare import Expected
@@ -157,6 +157,27 @@ def state_precision(draw: Draw) -> Calls:
         if "marks" in call.inputs:
             call.inputs["marks"][0] = torch.tensor([2, -1, -1])
         yield replace(call, holds_state=True)
+
+
+def _narrow_states(scope: Scope) -> Variants:
+    for dtype in ("bfloat16", "float16"):
+        if dtype in scope.space.options["state_dtype"]:
+            for _, spec, extra in each(needs={"state_dtype": dtype}, dtype=dtype, **SMALL)(scope):
+                yield dtype, spec, extra
+
+
+@check(RECURRENT, unless_light(_narrow_states))
+def state_accumulation(draw: Draw) -> Calls:
+    """A decay too slow for a 16-bit state to show in one token. A state that is rounded after each never moves."""
+    tokens = draw.fit(130)
+    call = draw.batch([tokens], [tokens + 9], "a decay of a third of the state's unit for each token")
+    rate, bias = call.build.weights["a_log"].float().exp(), call.build.weights["dt_bias"].float()
+    step = tolerance(draw.spec.traits()["state_dtype"]) / 3 / rate
+    decay, *update = gates(call)
+    decay[:] = step.log().repeat_interleave(len(bias) // len(rate)) - bias
+    for gate in update:
+        gate[:] = -40
+    yield call
 
 
 @check(RECURRENT, _with("max_drafts", "dtype", "decay_per_channel"))

@@ -244,7 +244,8 @@ class DeltaNet(DeltaNetKernel):
                     memory = memory * decay[row, :, None, None]
                 update = stage(beta[row, :, None, None] * (v[step] - k[step] @ stage(memory, dtype)), dtype)
                 memory = memory + k[step].mT * update
-                memory = memory.to(spec.state_dtype).float() if style("staged") else memory
+                if bug("state-sum-in-16-bits") or (style("staged") and step % 64 == 63):  # the end of a chunk
+                    memory = memory.to(spec.state_dtype).float()
                 out[row] = narrow((q[step] @ stage(memory, dtype))[:, 0], dtype)
             state.recurrent[slot] = memory.to(dtype) if bug("state-narrowed") else memory
         return out

@@ -170,6 +170,7 @@ state-cleared-by-multiplying      deltanet/sample/values           NaN comes fro
 short-chunk-forgets-history       deltanet/sample/chunk-edges      state.conv
 decay-lost-between-chunks         deltanet/sample/chunk-edges      [130]
 state-narrowed                    deltanet/sample/state-precision/bfloat16  state.recurrent
+state-sum-in-16-bits              deltanet/sample/state-accumulation  state.recurrent
 key-heads-tiled                   deltanet/sample/values           elements are wrong
 l2-eps-as-floor                   deltanet/sample/extreme-gates    inputs of size
 decode-inferred-from-counts       attention/sample/batch-kinds     as many tokens as sequences
