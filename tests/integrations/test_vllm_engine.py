@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -313,3 +314,18 @@ def test_granite_matches_stock(tmp_path):
     assert len(found) >= sum(map(len, stock["sequences"])) - 8
     assert found.mean() < 0.0625
     assert found.max() < 0.5
+
+
+def test_granite_is_as_close_to_float32_as_stock_with_the_default_settings(tmp_path):
+    """Near-ties in routing make the error heavy-tailed, so a mean needs some thousand tokens."""
+    texts = [text.split() for _, text in sorted(topics.items())]
+    prompts = [" ".join(words[20:70]) for words in texts if len(words) > 70][:24]
+    job = {"model": GRANITE, "dtype": "bfloat16", "prompts": prompts, "few_keys": None}
+    job |= {"max_model_len": 256, "max_num_batched_tokens": 64, "max_num_seqs": 24}
+    stock, exact = serve(tmp_path, {"stock": job, "exact": job | {"dtype": "float32"}}, "0")[0].values()
+    ours = serve(tmp_path, {"ours": job}, "1")[0]["ours"]
+    assert "experts/native" in ours["calls"][0]
+    our_errors, stock_errors = differences(ours, exact), differences(stock, exact)
+    print(f"{len(our_errors)} tokens: mean difference {our_errors.mean():.4f}, and stock's {stock_errors.mean():.4f}")
+    assert len(our_errors) > 1000
+    assert our_errors.mean() < 1.15 * stock_errors.mean()

@@ -370,6 +370,38 @@ def test_a_float_layer_that_the_config_calls_quantised_is_refused():
 
 
 @pytest.mark.parametrize(
+    ("queries", "longest", "on_hal"),
+    [([100], 100, False), ([256], 256, True), ([4, 1], 768, True), ([4, 1], 767, False)],
+)
+def test_a_short_prompt_is_left_to_vllm(config, queries, longest, on_hal):
+    config.scheduler_config.max_num_batched_tokens = 256
+    layer, tokens = attention(config), sum(queries)
+    starts, table = torch.tensor([0, *queries]).cumsum(0).int(), torch.arange(8 * len(queries)).int().view(-1, 8)
+    slots = torch.cat([256 * index + torch.arange(count) for index, count in enumerate(queries)])
+    step = CommonAttentionMetadata(
+        query_start_loc=starts,
+        query_start_loc_cpu=starts,
+        seq_lens=starts.diff(),
+        num_reqs=len(queries),
+        num_actual_tokens=tokens,
+        max_query_len=max(queries),
+        max_seq_len=longest,
+        block_table_tensor=table,
+        slot_mapping=slots,
+    )
+    metadata, cache = builder_for(layer.attn_backend, config).build(0, step), torch.zeros(16, 2, 32, 64)
+    q, k, v = torch.randn(tokens, 4, 32), torch.randn(tokens, 2, 32), torch.randn(tokens, 2, 32)
+    layer.impl.do_kv_cache_update(layer, k, v, cache, slots)
+    out = layer.impl.forward(layer, q, k, v, cache, metadata, torch.empty_like(q))
+    first = [each[: queries[0]].transpose(0, 1) for each in (out, q, k, v)]
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *first[1:], is_causal=True, scale=layer.impl.scale, enable_gqa=True
+    )
+    torch.testing.assert_close(first[0], expected, atol=1e-3, rtol=1e-3)
+    assert hasattr(metadata, "hal_batch") == on_hal
+
+
+@pytest.mark.parametrize(
     ("layout", "longest", "on_hal"), [("key_transposed", 767, False), ("key_transposed", 768, True), (None, 767, True)]
 )
 def test_decode_over_few_keys_is_left_to_vllm_if_it_reads_the_same_cache(config, monkeypatch, layout, longest, on_hal):

@@ -18,8 +18,8 @@ class Counting:
         import hal
 
         calls.clear()
-        if attention := sys.modules.get("hal.integrations.vllm._attention"):
-            attention._FEW_KEYS = few_keys
+        if (attention := sys.modules.get("hal.integrations.vllm._attention")) and few_keys is not None:
+            attention._FEW_KEYS = attention._FEW_SCORES = few_keys
         for op in (hal.Experts, hal.Attention, hal.Linear, hal.Norm, hal.LatentAttention, hal.DeltaNet):
             original = getattr(op.__call__, "original", op.__call__)
 
@@ -34,7 +34,7 @@ class Counting:
 
 
 def run(prompts=None, reload_from=None, few_keys=150, **options):
-    """With the default `few_keys`, vLLM's attention kernel and hal's each take some of the decode steps."""
+    """With the default `few_keys`, vLLM's attention kernel and hal's each take some steps. None keeps the plugin's."""
     from vllm import LLM, SamplingParams
 
     # Prompts longer than a step and a block, so that chunked prefill, mixed batches and paging all occur.

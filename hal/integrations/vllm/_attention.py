@@ -28,8 +28,9 @@ _UNDERSTOOD = {
     *("logits_soft_cap", "attn_type", "kv_sharing_target_layer_name", "sinks"),
 }
 _UNSET = (None, False, -1)
-# With fewer keys in all, a decode step on the CPU is mostly the cost of the call, and vLLM's is lower.
-_FEW_KEYS = 1536
+# Below both of these, attention on the CPU is mostly the cost of the call, and vLLM's is lower.
+_FEW_KEYS = 1536  # of all sequences
+_FEW_SCORES = (256 if torch.cpu._is_avx512_supported() else 128) ** 2  # of one head
 
 
 class HalAttentionBackend(_Stock):
@@ -150,8 +151,9 @@ class HalAttentionImpl(_StockImpl):
         return False
 
     def _stock_is_faster(self, step: Any) -> bool:
-        is_short = step.max_query_len == 1 and step.max_seq_len * step.num_actual_tokens < _FEW_KEYS
-        return self._has_stock_layout and is_short
+        longest, tokens = step.max_seq_len, step.num_actual_tokens
+        sequences = tokens if step.max_query_len == 1 else step.seq_lens.shape[0]
+        return self._has_stock_layout and longest * sequences < _FEW_KEYS and longest * tokens < _FEW_SCORES
 
     def _serve(self) -> None:
         spec = self._spec
