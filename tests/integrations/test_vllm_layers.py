@@ -371,7 +371,7 @@ def test_a_float_layer_that_the_config_calls_quantised_is_refused():
 
 @pytest.mark.parametrize(
     ("queries", "longest", "on_hal"),
-    [([100], 100, False), ([256], 256, True), ([4, 1], 768, True), ([4, 1], 767, False)],
+    [([60], 60, False), ([256], 256, True), ([4, 1], 768, True), ([4, 1], 767, False)],
 )
 def test_a_short_prompt_is_left_to_vllm(config, queries, longest, on_hal):
     config.scheduler_config.max_num_batched_tokens = 256

@@ -30,7 +30,7 @@ _UNDERSTOOD = {
 _UNSET = (None, False, -1)
 # Below both of these, attention on the CPU is mostly the cost of the call, and vLLM's is lower.
 _FEW_KEYS = 1536  # of all sequences
-_FEW_SCORES = (256 if torch.cpu._is_avx512_supported() else 128) ** 2  # of one head
+_FEW_SCORES = (256 if torch.cpu._is_avx512_supported() else 64) ** 2  # of one head
 
 
 class HalAttentionBackend(_Stock):
