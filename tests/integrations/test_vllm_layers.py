@@ -248,20 +248,25 @@ def builder_for(backend, config, block_size=32):
     return backend.get_builder_cls()(spec, ["attn"], config, CPU)
 
 
-def decode_step(max_seq_len):
-    """Of two sequences, with one token each."""
-    starts = torch.arange(3, dtype=torch.int32)
+def first_step(queries, max_seq_len, table, slots):
+    """Of sequences that have no earlier tokens."""
+    starts = torch.tensor([0, *queries]).cumsum(0).int()
     return CommonAttentionMetadata(
         query_start_loc=starts,
         query_start_loc_cpu=starts,
-        seq_lens=torch.ones(2, dtype=torch.int32),
-        num_reqs=2,
-        num_actual_tokens=2,
-        max_query_len=1,
+        seq_lens=starts.diff(),
+        num_reqs=len(queries),
+        num_actual_tokens=sum(queries),
+        max_query_len=max(queries),
         max_seq_len=max_seq_len,
-        block_table_tensor=torch.tensor([[0, 2], [1, 3]], dtype=torch.int32),
-        slot_mapping=torch.tensor([0, 32]),
+        block_table_tensor=table,
+        slot_mapping=slots,
     )
+
+
+def decode_step(max_seq_len):
+    """Of two sequences, with one token each."""
+    return first_step([1, 1], max_seq_len, torch.tensor([[0, 2], [1, 3]], dtype=torch.int32), torch.tensor([0, 32]))
 
 
 @pytest.fixture
@@ -376,19 +381,9 @@ def test_a_float_layer_that_the_config_calls_quantised_is_refused():
 def test_a_short_prompt_is_left_to_vllm(config, queries, longest, on_hal):
     config.scheduler_config.max_num_batched_tokens = 256
     layer, tokens = attention(config), sum(queries)
-    starts, table = torch.tensor([0, *queries]).cumsum(0).int(), torch.arange(8 * len(queries)).int().view(-1, 8)
+    table = torch.arange(8 * len(queries)).int().view(-1, 8)
     slots = torch.cat([256 * index + torch.arange(count) for index, count in enumerate(queries)])
-    step = CommonAttentionMetadata(
-        query_start_loc=starts,
-        query_start_loc_cpu=starts,
-        seq_lens=starts.diff(),
-        num_reqs=len(queries),
-        num_actual_tokens=tokens,
-        max_query_len=max(queries),
-        max_seq_len=longest,
-        block_table_tensor=table,
-        slot_mapping=slots,
-    )
+    step = first_step(queries, longest, table, slots)
     metadata, cache = builder_for(layer.attn_backend, config).build(0, step), torch.zeros(16, 2, 32, 64)
     q, k, v = torch.randn(tokens, 4, 32), torch.randn(tokens, 2, 32), torch.randn(tokens, 2, 32)
     layer.impl.do_kv_cache_update(layer, k, v, cache, slots)
