@@ -1,8 +1,8 @@
 """Latent attention in the absorbed form, where a cached row is every head's key and its latent the value.
 
 Keys are the rows of the scores, and (token, head) pairs their columns. So the long axes of both products are the ones
-that wgmma and tcgen05 want long, and a rank with 16 heads still gets those instructions. For mma.sync both products are
-transposed, because there Triton pipelines the loads of the latents only if they are the right operand.
+that wgmma and tcgen05 want long, and a rank with 16 heads still gets those instructions. For mma.sync on 16-bit
+latents both products are transposed, because there Triton pipelines their loads only if they are the right operand.
 """
 
 import math
